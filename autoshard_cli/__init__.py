@@ -1,0 +1,1 @@
+"""Plan how to shard a computation graph over many devices."""

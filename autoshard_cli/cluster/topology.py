@@ -1,0 +1,36 @@
+"""A cluster: one kind of device, and nested levels of links."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import prod
+
+from autoshard_cli.cluster.tuning import Tuning
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    memory: int  # bytes
+    memory_bandwidth: float  # bytes per second
+    flops: Mapping[str, float]  # dense peak per second, by canonical dtype
+
+
+@dataclass(frozen=True)
+class Level:
+    name: str
+    size: int  # how many units of the level below it joins
+    bandwidth: float  # bytes per second, per device, one way
+    latency: float  # seconds
+
+
+@dataclass(frozen=True, eq=False)
+class Topology:
+    name: str
+    device: Device
+    levels: tuple[Level, ...]  # innermost first; they hold at least `devices`
+    devices: int  # ranks 0 to devices - 1 are used
+    tuning: Tuning = field(default_factory=Tuning)
+
+    @property
+    def capacity(self) -> int:
+        return prod(level.size for level in self.levels)

@@ -1,0 +1,1 @@
+"""A plan as code or flags for a framework."""

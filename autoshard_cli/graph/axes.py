@@ -1,0 +1,105 @@
+"""Trace the batch and the sequence through the rules, since exported graphs do not name them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+
+from autoshard_cli.graph.model import Graph
+from autoshard_cli.ops.rule import Cut, Dims, Rule
+
+Spot = tuple[int, int]
+"""A dimension or a factor, and the stride of the traced axis within it."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    size: int
+    dims: Mapping[str, int]  # the dimension of each tensor that carries the axis
+    factors: Mapping[int, int]  # the factor that carries it, by operator position
+
+
+def trace_axis(graph: Graph, name: str, position: int) -> Trace:
+    """Follow the input dimension called `name`, or else dimension `position` of the first input, both ways."""
+    inputs = [graph.tensors[each] for each in graph.inputs if graph.consumers[each]]
+    seeds = [(tensor, tensor.dim_names.index(name)) for tensor in inputs if name in tensor.dim_names]
+    seeds = seeds or [(tensor, position) for tensor in inputs[:1] if position < len(tensor.shape)]
+    if not seeds:
+        return Trace(1, {}, {})
+    size = seeds[0][0].shape[seeds[0][1]]
+    spots: dict[str, Spot] = {tensor.name: (dim, 1) for tensor, dim in seeds}
+    factors: dict[int, int] = {}
+    crossings: dict[object, tuple[int, list[Spot | None]] | None] = {}
+    queue = list(spots)
+    for tensor in queue:
+        ports = list(graph.consumers[tensor])
+        if tensor in graph.producers:
+            at, slot = graph.producers[tensor]
+            ports.append((at, len(graph.ops[at].inputs) + slot))
+        for at, port in ports:
+            if at in factors:
+                continue
+            op = graph.ops[at]
+            key = (op.rule, port, spots[tensor])
+            if key not in crossings:
+                crossings[key] = _cross(op.rule, port, spots[tensor], size)
+            if crossing := crossings[key]:
+                factors[at] = crossing[0]
+                for other, spot in zip(op.inputs + op.outputs, crossing[1], strict=True):
+                    if spot and other not in spots:
+                        spots[other] = spot
+                        queue.append(other)
+    return Trace(size, {tensor: dim for tensor, (dim, _) in spots.items()}, factors)
+
+
+def _cross(rule: Rule, port: int, spot: Spot, size: int) -> tuple[int, list[Spot | None]] | None:
+    """The factor that holds the major end of the axis, and where that lies in each of the operator's tensors."""
+    tensors = rule.inputs + rule.outputs
+    dim, stride = spot
+    for factor in reversed(tensors[port][dim]):
+        extent = rule.factors[factor].size
+        if stride * size <= extent:
+            return factor, [_find(rule, dims, factor, stride) for dims in tensors]
+        if stride % extent:
+            return None
+        stride //= extent
+    return None
+
+
+def _find(rule: Rule, dims: Dims, factor: int, stride: int) -> Spot | None:
+    for dim, members in enumerate(dims):
+        if factor in members:
+            return dim, stride * prod(rule.factors[minor].size for minor in members[members.index(factor) + 1 :])
+    return None
+
+
+def microbatch_obstacle(graph: Graph, batch: Trace) -> str | None:
+    """Why passes over parts of the batch would not add up to one pass over all of it; None if they would."""
+    if not batch.factors:
+        return "the graph has no batch dimension"
+    if weights := [name for name in graph.parameters if name in batch.dims]:
+        return f"parameter {weights[0]!r} has a batch dimension"
+    summed: set[str] = set()  # of these, each pass computes one term
+    for position, op in enumerate(graph.ops):
+        rule, factor = op.rule, batch.factors.get(position)
+        if not summed.isdisjoint(op.inputs):
+            if not (rule.linear and summed.issuperset(op.inputs)):
+                return f"operator {op.name!r} needs a sum over the whole batch"
+            summed.update(op.outputs)
+            continue
+        for name, dims in zip(op.inputs + op.outputs, rule.inputs + rule.outputs, strict=True):
+            carried = [dim for dim, members in enumerate(dims) if factor in members]
+            if carried != ([batch.dims[name]] if name in batch.dims else []) or (
+                carried and dims[carried[0]][0] != factor
+            ):
+                return f"operator {op.name!r} mixes samples"
+        if factor is None:
+            continue
+        cut = rule.factors[factor].cut
+        dropped = [name for name in op.outputs if name not in batch.dims]
+        if cut is Cut.SUM or (cut is Cut.EXCHANGE and rule.linear):
+            summed.update(dropped)
+        elif cut is not Cut.FREE:
+            return f"operator {op.name!r} mixes samples"
+    if graph.objective not in summed and graph.objective not in batch.dims:
+        return "the loss does not depend on the batch"
+    return None

@@ -1,0 +1,122 @@
+"""A computation graph with every shape known."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Any
+
+from autoshard_cli.errors import Location
+from autoshard_cli.ops.dtypes import WIDTHS, is_float
+from autoshard_cli.ops.registry import Definition
+from autoshard_cli.ops.rule import Rule, Shape
+
+Strategy = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    name: str
+    shape: Shape
+    dtype: str
+    dim_names: tuple[str | None, ...]
+
+    @property
+    def elements(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.elements * WIDTHS[self.dtype]
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter:
+    trainable: bool = True
+    fusion: int = 1
+    optimizer_shard: bool = True
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Op:
+    name: str
+    definition: Definition
+    rule: Rule
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attrs: Mapping[str, Any]  # with defaults filled in
+    strategy: Strategy | None = None
+    stage: int | None = None
+    where: Location | None = None
+
+    @property
+    def type(self) -> str:
+        return self.definition.name
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    name: str
+    dtype: str
+    dims: Mapping[str, int]
+    tensors: Mapping[str, Tensor]
+    inputs: tuple[str, ...]
+    parameters: Mapping[str, Parameter]
+    ops: tuple[Op, ...]  # in execution order
+    outputs: tuple[str, ...]
+    loss: str | None
+    notes: tuple[str, ...] = ()  # what a reader assumed, for the summary
+
+    @property
+    def objective(self) -> str:
+        """The tensor that training differentiates."""
+        return self.loss or self.outputs[0]
+
+    @cached_property
+    def producers(self) -> Mapping[str, tuple[int, int]]:
+        """For each computed tensor, its operator's position and its output slot."""
+        return {name: (position, slot) for position, op in enumerate(self.ops) for slot, name in enumerate(op.outputs)}
+
+    @cached_property
+    def consumers(self) -> Mapping[str, list[tuple[int, int]]]:
+        """For each tensor, the position and input slot of each use, in execution order."""
+        uses: dict[str, list[tuple[int, int]]] = {name: [] for name in self.tensors}
+        for position, op in enumerate(self.ops):
+            for slot, name in enumerate(op.inputs):
+                uses[name].append((position, slot))
+        return uses
+
+    @cached_property
+    def constant_ops(self) -> frozenset[int]:
+        """Unpinned operators that depend on neither data nor weights. Every device computes them whole, once."""
+        constant: set[str] = {name for name, parameter in self.parameters.items() if not parameter.trainable}
+        computed: set[str] = set()
+        positions = set()
+        for position, op in enumerate(self.ops):
+            # A table built from a small buffer, such as rotary frequencies, is constant; a frozen layer's is not.
+            known = all(n in computed or (n in constant and len(self.tensors[n].shape) < 2) for n in op.inputs)
+            if known and op.strategy is None and not op.rule.random:
+                positions.add(position)
+                computed.update(op.outputs)
+        return frozenset(positions)
+
+    @cached_property
+    def differentiated(self) -> frozenset[str]:
+        """The tensors that get a gradient: they descend from a trainable parameter and lead to the objective."""
+        descends = {name for name, parameter in self.parameters.items() if parameter.trainable}
+        for op in self.ops:
+            if op.rule.differentiable and not descends.isdisjoint(op.inputs):
+                descends.update(name for name in op.outputs if is_float(self.tensors[name].dtype))
+        reached = {self.objective} & descends
+        for op in reversed(self.ops):
+            if not reached.isdisjoint(op.outputs):
+                reached.update(descends.intersection(op.inputs))
+        return frozenset(reached)
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(self.tensors[name].elements for name, parameter in self.parameters.items() if parameter.trainable)
+
+    @property
+    def forward_flops(self) -> int:
+        return sum(op.rule.flops for op in self.ops)

@@ -1,0 +1,1 @@
+"""Operators, each described by one rule and one kernel."""

@@ -1,0 +1,80 @@
+"""What a rule function is given, and how it states its rule."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from autoshard_cli.errors import InputError
+from autoshard_cli.ops.dtypes import is_float
+from autoshard_cli.ops.notation import Binding, bind
+from autoshard_cli.ops.rule import Exchange, Rule, Shape, Work
+
+
+@dataclass(frozen=True)
+class Talk:
+    """An `Exchange` with its factors written in the notation."""
+
+    kind: Any
+    over: str
+    payload: str
+    reduce: Any = None
+    dtype: str | None = None
+    dim: int | None = None
+    halo: tuple[int, int] = (0, 0)
+    differentiable: bool = True
+
+    def bound(self, binding: Binding) -> Exchange:
+        return Exchange(**vars(self) | {"over": binding.indices(self.over), "payload": binding.dims(self.payload)})
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of an operator type."""
+
+    shapes: tuple[Shape, ...]
+    dtypes: tuple[str, ...]
+    attrs: Mapping[str, Any]  # with defaults filled in
+    float_dtype: str  # the graph's, for results that take no type from an input
+
+    @property
+    def rank(self) -> int:
+        return len(self.shapes[0])
+
+    def axis(self, axis: int, rank: int | None = None) -> int:
+        rank = self.rank if rank is None else rank
+        if not -rank <= axis < rank:
+            raise InputError(f"axis {axis} is outside a tensor of rank {rank}")
+        return axis % rank
+
+    def rule(
+        self,
+        text: str,
+        *,
+        sizes: Mapping[str, int] | None = None,
+        order: str = "",
+        dtypes: Sequence[str] | None = None,
+        described: Sequence[str] | None = None,
+        exchanges: Sequence[Talk] = (),
+        least: Mapping[str, int] | None = None,
+        flops: float = 0,
+        flops_over: str | None = None,
+        unit: Any = "matmul",
+        density: float = 1.0,
+        cross_batch: str | None = None,
+        **traits: Any,
+    ) -> Rule:
+        """Bind the notation to this call's shapes. `traits` are further fields of `Rule`."""
+        binding = bind(text, self.shapes, sizes or {}, order)
+        dtype = next(filter(is_float, self.dtypes), self.dtypes[0] if self.dtypes else self.float_dtype)
+        points = tuple(range(len(binding.factors))) if flops_over is None else binding.indices(flops_over)
+        return Rule(
+            factors=tuple(replace(factor, least=(least or {}).get(factor.name, 1)) for factor in binding.factors),
+            inputs=binding.inputs,
+            outputs=binding.outputs,
+            dtypes=tuple(dtypes or [dtype] * len(binding.outputs)),
+            described=binding.inputs if described is None else tuple(map(binding.dims, described)),
+            exchanges=tuple(talk.bound(binding) for talk in exchanges),
+            work=Work(flops, points, unit, density) if flops else None,
+            cross_batch=None if cross_batch is None else binding.indices(cross_batch)[0],
+            **traits,
+        )

@@ -1,0 +1,114 @@
+"""A rule: all that the planner knows about one operator at given shapes."""
+
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from math import prod
+from typing import Literal
+
+Shape = tuple[int, ...]
+Dims = tuple[tuple[int, ...], ...]
+"""The factors of each dimension of a tensor, major first. A dimension of extent 1 may have none."""
+
+
+class Cut(Enum):
+    """What cutting a factor takes. The value is its mark in the notation."""
+
+    FREE = ""
+    SUM = "+"  # outputs that lack the factor are partial sums
+    EXCHANGE = "~"  # the kernel completes its result through the rule's exchanges
+    WHOLE = "^"
+
+
+@dataclass(frozen=True, slots=True)
+class Factor:
+    name: str
+    size: int
+    cut: Cut = Cut.FREE
+    rigid: bool = False  # the kernel's attributes depend on this size, so it can be neither shrunk nor microbatched
+    least: int = 1  # the smallest slice that a cut may leave, such as the width of a halo
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    """A step inside a kernel, among the devices that cut the factors `over`. It is skipped when none is cut."""
+
+    kind: Literal["AllReduce", "AllGather", "NeighborExchange", "RealDiv"]
+    over: tuple[int, ...]
+    payload: Dims  # of what each device contributes; for a halo, without the exchanged dimension
+    reduce: Literal["sum", "max", "min", "prod"] | None = None
+    dtype: str | None = None  # of the payload, if not the first input's
+    dim: int | None = None  # the dimension that a halo widens, or a gather joins
+    halo: tuple[int, int] = (0, 0)  # elements taken from the previous and the next slice
+    differentiable: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Saved:
+    """What backward needs from forward."""
+
+    inputs: tuple[int, ...] | None = ()  # None means every input
+    outputs: tuple[int, ...] = ()
+    crosswise: bool = False  # an input is kept only for the gradient of another one
+
+
+NOTHING = Saved()
+INPUTS = Saved(inputs=None)
+OUTPUT = Saved(outputs=(0,))
+INPUTS_AND_OUTPUT = Saved(inputs=None, outputs=(0,))
+OTHER_OPERAND = Saved(inputs=(0, 1), crosswise=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """Arithmetic on the matrix units: `flops` for each point of `factors`."""
+
+    flops: float
+    factors: tuple[int, ...]
+    unit: Literal["matmul", "attention"] = "matmul"
+    density: float = 1.0  # the share that a kernel really does: a half under a causal mask
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """Compared by identity: a graph shares one rule among operators of the same type, shapes and attributes."""
+
+    factors: tuple[Factor, ...]  # in the order of a pinned operator's device matrix
+    inputs: tuple[Dims, ...]
+    outputs: tuple[Dims, ...]
+    dtypes: tuple[str, ...]  # of the outputs
+    described: tuple[Dims, ...]  # the tensors whose cuts a strategy lists; nearly always the inputs
+    exchanges: tuple[Exchange, ...] = ()
+    work: Work | None = None
+    saved: Saved = NOTHING
+    view: bool = False  # the outputs alias the first input, so nothing is computed or stored
+    linear: bool = False  # additive in all inputs together, so it may run on each microbatch's share of a sum
+    lookup: bool = False  # reads only as much of the first input as it writes
+    random: bool = False
+    differentiable: bool = True
+    cross_batch: int | None = None  # when all devices cut this factor, each keeps its own result
+    scatters: bool = False  # a pinned operator completes its sum with a ReduceScatter on dimension 0
+
+    def shape(self, dims: Dims) -> Shape:
+        return tuple(prod(self.factors[f].size for f in dim) for dim in dims)
+
+    def index(self, name: str) -> int:
+        return [factor.name for factor in self.factors].index(name)
+
+    @cached_property
+    def output_shapes(self) -> tuple[Shape, ...]:
+        return tuple(map(self.shape, self.outputs))
+
+    @cached_property
+    def flops(self) -> int:
+        return round(self.work.flops * prod(self.factors[f].size for f in self.work.factors)) if self.work else 0
+
+    def __str__(self) -> str:
+        def dimension(dim: tuple[int, ...]) -> str:
+            text = " ".join(self.factors[f].name + self.factors[f].cut.value for f in dim) or "1"
+            return f"({text})" if len(dim) > 1 else text
+
+        def side(tensors: tuple[Dims, ...]) -> str:
+            return ", ".join(" ".join(map(dimension, dims)) or "()" for dims in tensors)
+
+        return f"{side(self.inputs)} -> {side(self.outputs)}".strip()

@@ -1,0 +1,196 @@
+"""A plan, exactly as `--format json` writes it.
+
+Axes are counted from the right of a device matrix. Ranks are row-major coordinates in it, plus the first rank of the
+stage: stages are equal, contiguous blocks of ranks.
+"""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from autoshard_cli.plan.options import Options, Recipe
+
+Map = list[int | list[int]]
+"""For each dimension: -1 if uncut, else the axis that cuts it, or several axes, major first."""
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Model(Record):
+    name: str
+    operators: int
+    parameters: int
+    forward_flops: int
+    opaque: list[str]
+    dims: dict[str, int]
+    notes: list[str]
+
+
+class Origin(Record):
+    """What the plan was made from."""
+
+    graph: str  # a digest of operators, shapes and types
+    topology: str  # a digest of the device, links and tuning
+    options: Options
+
+
+class Hardware(Record):
+    topology: str
+    device: str
+    levels: list[tuple[str, int]]  # name and size, innermost first
+
+
+class TensorUse(Record):
+    tensor: str
+    shape: list[int]
+    slice: list[int]
+    map: Map
+    dtype: str
+    dim_names: list[str | None]
+    partial: list[int] = []  # axes over which an output is still a partial sum when it leaves its operator
+
+
+class PlannedOp(Record):
+    name: str
+    type: str
+    stage: int
+    strategy: list[list[int]]
+    device_matrix: list[int]
+    factors: list[str | None]  # the rule's factor that each axis cuts, from the left; None repeats the work
+    repeated_calc: int
+    candidates: int
+    inputs: list[TensorUse]
+    outputs: list[TensorUse]
+    loss_divisor: int
+    chunk: int = 0  # position in the pipeline; chunk c runs on stage c mod stages
+    layer: tuple[int, int, int] | None = None  # in a run of identical layers: the run, the copy, the place in it
+    pinned: bool = False
+    constant: bool = False  # depends on neither data nor weights: every stage that needs it computes it whole
+    recomputed: bool = False
+    keeps_own_result: bool = False  # `cross_batch` skipped its reduction
+    forward_seconds: float = 0.0  # of compute, for one microbatch
+    backward_seconds: float = 0.0
+    saved_bytes: int = 0  # kept for backward, for one microbatch
+
+
+class PlannedParameter(Record):
+    """Held by each stage that uses it, in the layout that its first consumer wants."""
+
+    name: str
+    shape: list[int]
+    stored_slice: list[int]  # under ZeRO 3, one dimension: a share of the flattened, padded slice
+    slice: list[int]
+    device_matrix: list[int]
+    map: Map
+    dtype: str
+    trainable: bool
+    stages: list[int]
+    zero: int = 0
+    shard_size: int | None = None  # for a checkpoint under optimizer sharding: how many shards, and how far apart
+    shard_step: int | None = None
+    gradient_scale: float = 1.0  # the computed gradient over the true one
+    memory_bytes: int = 0  # weights, gradient and optimizer state on one device
+
+
+class Step(Record):
+    """One move of data. A group is the ranks of `stage` that differ only on `axes`, in ascending order.
+
+    A group combines its members' values with `reduce` and joins them as `concat` says; each member then keeps the part
+    that `split` gives it. Both hold (axis, dimension) pairs, major axis first.
+    """
+
+    role: Literal["forward", "redistribution", "mirror", "optimizer", "pipeline"]
+    kind: Literal[
+        "AllReduce", "AllGather", "ReduceScatter", "AllToAll", "Permute", "NeighborExchange", "Send", "Slice", "RealDiv"
+    ]
+    op: str
+    tensor: str
+    reduce: Literal["sum", "max", "min", "prod"] | None = None
+    group: str | None = None  # None for a local step
+    bytes: int = 0  # of the larger of one device's input and output
+    seconds: float = 0.0  # with its adjoint, once, before any overlap
+    fusion: int = 0
+    reuse: bool = False
+    rank_list: list[int] | None = None  # given with the reuse tag
+    stage: int = 0
+    device_matrix: list[int]
+    axes: list[int] = []
+    concat: list[tuple[int, int]] = []
+    split: list[tuple[int, int]] = []
+    input: int | None = None  # the input slot of `op` that a redistribution feeds
+    shared: bool = False  # a redistribution whose result replaces `tensor` for all its consumers
+    exchange: int | None = None  # which of the rule's exchanges a forward step is; None completes the output `tensor`
+    stages: list[int] = []  # a Send's two ends, or the stages whose copies of a parameter a mirror joins
+    flat: bool = False  # acts on the flattened slice, padded to a multiple of the group
+    when: Literal["microbatch", "step"] = "microbatch"
+    gather_again: bool = False  # the shard is what is saved, and the gather repeats in backward
+    mean: bool = False  # the gradient is divided by the size of the group
+    form: str | None = None  # MindSpore's name for a mirror or an optimizer gather
+    dtype: str | None = None  # in which a mirror sums
+    parameter_micro: bool = False
+
+
+class Loss(Record):
+    op: str
+    tensor: str
+    divisor: int  # VirtualDiv: every device's loss gradient is divided by this
+
+
+class Schedule(Record):
+    mesh: list[int] | None  # of one stage; None when operators have their own device matrices
+    stages: int = 1
+    interleave: int = 1
+    microbatches: int = 1  # passes in one step; shapes in `ops` are those of the whole batch
+    microbatch: int | None = None  # samples per replica in one pass
+    recompute: Literal["none", "selective", "full"] = "none"
+    recomputed_layers: int = 0
+
+
+class StageCost(Record):
+    forward_seconds: float  # for one microbatch, with exposed communication
+    backward_seconds: float
+    memory: dict[str, int]  # bytes on one device, by kind
+
+
+class Cost(Record):
+    objective: float
+    lower_bound: float
+    gap: float  # objective / lower_bound - 1
+    step_seconds: float
+    memory_bytes: int
+    memory_limit: int | None
+    time: dict[str, float]  # seconds of one step, by kind; they add up to step_seconds
+    stages: list[StageCost]
+    live_at_peak: list[str]
+    mfu: float
+    samples_per_second: float | None = None
+    tokens_per_second: float | None = None
+
+
+class Baseline(Record):
+    name: str
+    step_seconds: float
+    memory_bytes: int
+    fits: bool
+    recipe: Recipe | None = None
+
+
+class Plan(Record):
+    format_version: Literal[1] = 1
+    devices: int
+    rank: int
+    model: Model
+    hardware: Hardware
+    origin: Origin
+    space: str  # what was searched, in words; the bound holds within it
+    schedule: Schedule
+    ops: list[PlannedOp]
+    parameters: list[PlannedParameter]
+    comm: list[Step]  # in execution order
+    groups: dict[str, list[int]]  # for `rank`, or on another stage for the rank at the same place in it
+    loss: Loss | None  # None for inference
+    cost: Cost
+    baselines: list[Baseline]
+    recipe: Recipe | None = None  # the plain recipe that this plan is, or is within 1% of

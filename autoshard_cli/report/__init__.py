@@ -1,0 +1,1 @@
+"""A plan as tables, JSON, Markdown or HTML."""

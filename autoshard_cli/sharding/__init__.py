@@ -1,0 +1,1 @@
+"""Placements, layouts and the moves between layouts."""

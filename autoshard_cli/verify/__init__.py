@@ -1,0 +1,1 @@
+"""Run a plan on simulated devices and compare it with one device."""
