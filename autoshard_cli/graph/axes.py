@@ -1,10 +1,11 @@
 """Trace the batch and the sequence through the rules, since exported graphs do not name them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from autoshard_cli.graph.model import Graph
+from autoshard_cli.graph.model import Graph, Tensor
+from autoshard_cli.ops.dtypes import is_float
 from autoshard_cli.ops.rule import Cut, Dims, Rule
 
 Spot = tuple[int, int]
@@ -23,6 +24,23 @@ def trace_axis(graph: Graph, name: str, position: int) -> Trace:
     inputs = [graph.tensors[each] for each in graph.inputs if graph.consumers[each]]
     seeds = [(tensor, tensor.dim_names.index(name)) for tensor in inputs if name in tensor.dim_names]
     seeds = seeds or [(tensor, position) for tensor in inputs[:1] if position < len(tensor.shape)]
+    return _trace(graph, seeds)
+
+
+def trace_experts(graph: Graph) -> Trace:
+    """Follow the factor `e` of the operators that route by integer ids."""
+    seeds = [
+        (graph.tensors[name], dims.index((op.rule.index("e"),)))
+        for op in graph.ops
+        if any(factor.name == "e" for factor in op.rule.factors)
+        and not all(is_float(graph.tensors[name].dtype) for name in op.inputs)
+        for name, dims in zip(op.inputs + op.outputs, op.rule.inputs + op.rule.outputs, strict=True)
+        if (op.rule.index("e"),) in dims
+    ]
+    return _trace(graph, seeds)
+
+
+def _trace(graph: Graph, seeds: Sequence[tuple[Tensor, int]]) -> Trace:
     if not seeds:
         return Trace(1, {}, {})
     size = seeds[0][0].shape[seeds[0][1]]

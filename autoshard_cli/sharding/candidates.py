@@ -1,0 +1,178 @@
+"""The placements that an operator may take, held as arrays so that all are costed at once."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import combinations, groupby, product
+from math import prod
+
+import numpy as np
+
+from autoshard_cli.graph.model import Strategy
+from autoshard_cli.ops.rule import Cut, Rule
+from autoshard_cli.sharding.layout import Floats, Ints, Matrix, divisors, group_sizes, parent_axes, primes
+from autoshard_cli.sharding.moves import Rows
+from autoshard_cli.sharding.placement import REPEAT, Finish, Placement, in_fixed_order, port_roles
+from autoshard_cli.sharding.site import Site
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    """Placements on one device matrix."""
+
+    matrix: Matrix
+    factors: Ints  # [placement, axis]
+    masks: Ints  # [placement, factor]: the axes that cut it
+    finish: Finish
+    originals: tuple[Placement, ...] = ()  # where placements have device matrices of their own, which this one refines
+
+    def placement(self, row: int) -> Placement:
+        if self.originals:
+            return self.originals[row]
+        return Placement(self.matrix, tuple(self.factors[row].tolist()), self.finish)
+
+
+class Candidates:
+    def __init__(self, site: Site, passes: int, families: Sequence[Family]) -> None:
+        self.site = site
+        self.passes = passes
+        self.families = families
+        self.devices = prod(families[0].matrix)
+        self.count = sum(len(family.factors) for family in families)
+        self._rows: dict[int, list[Rows]] = {}
+
+    @classmethod
+    def of(cls, site: Site, passes: int, placements: Iterable[Placement]) -> "Candidates":
+        return cls(site, passes, families_of(site.rule, placements))
+
+    def placement(self, index: int) -> Placement:
+        for family in self.families:
+            if index < len(family.factors):
+                return family.placement(index)
+            index -= len(family.factors)
+        raise IndexError(index)
+
+    def each(self, measure: Callable[[Family], Floats]) -> Floats:
+        """Join one array for each family along the last axis."""
+        parts = [measure(family) for family in self.families]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
+
+    @cached_property
+    def cuts(self) -> Floats:
+        """[factor, candidate]"""
+        return self.each(lambda family: group_sizes(family.matrix)[family.masks.T].astype(float))
+
+    @cached_property
+    def local_sizes(self) -> Floats:
+        """[factor, candidate]"""
+        return np.array(self.site.sizes(self.passes), float)[:, None] / self.cuts
+
+    @cached_property
+    def whole_bytes(self) -> list[int]:
+        return [self.site.bytes(port, self.passes) for port in range(len(self.site.ports))]
+
+    @cached_property
+    def slice_bytes(self) -> Floats:
+        """[port, candidate]: what the kernel reads or writes."""
+        pieces = self.each(lambda f: group_sizes(f.matrix)[(f.masks @ self.site.incidence).T].astype(float))
+        return np.array(self.whole_bytes, float)[:, None] / pieces
+
+    def layouts(self, port: int) -> list[Rows]:
+        """Of one tensor, for each family."""
+        if port not in self._rows:
+            self._rows[port] = [
+                Rows.of(family.matrix, _role_table(self.site.rule, port, family.finish)[family.factors])
+                for family in self.families
+            ]
+        return self._rows[port]
+
+
+@lru_cache(maxsize=1 << 14)
+def _role_table(rule: Rule, port: int, finish: Finish) -> Ints:
+    return np.array(port_roles(rule, port, finish))
+
+
+def _factor_masks(factors: Ints, count: int) -> Ints:
+    masks: Ints = (factors[:, None, :] == np.arange(count)[:, None]) @ (1 << np.arange(factors.shape[1]))
+    return masks
+
+
+def families_of(rule: Rule, placements: Iterable[Placement]) -> list[Family]:
+    """Group placements by a matrix that refines theirs: for a power of two, one matrix serves all."""
+    listed = list(placements)
+
+    def refinement(placement: Placement) -> tuple[Matrix, int]:
+        sizes = [size for size in placement.matrix if size > 1]
+        return tuple(sizes if len(listed) == 1 else (p for size in sizes for p in primes(size))), placement.finish.value
+
+    families = []
+    for (matrix, _), group in groupby(sorted(listed, key=refinement), key=refinement):
+        members = tuple(group)
+        rows = [[each.factors[axis] for axis in parent_axes(each.matrix, matrix)] for each in members]
+        factors = np.array(rows, np.int64).reshape(len(members), len(matrix))
+        families.append(Family(matrix, factors, _factor_masks(factors, len(rule.factors)), members[0].finish, members))
+    return families
+
+
+def on_mesh(site: Site, passes: int, matrix: Matrix, choices: tuple[tuple[int, ...], ...]) -> Family:
+    """Every valid way to give each axis to one of its `choices` of factor."""
+    factors, masks = _assignments(choices, len(site.rule.factors))
+    valid = is_valid(site.rule, site.sizes(passes), group_sizes(matrix)[masks], masks)
+    return Family(matrix, factors[valid], masks[valid], Finish.REDUCE if site.completes else Finish.CARRY)
+
+
+@lru_cache(maxsize=4096)
+def _assignments(choices: tuple[tuple[int, ...], ...], count: int) -> tuple[Ints, Ints]:
+    rows = list(product(*choices))
+    factors = np.array(rows, np.int64).reshape(len(rows), len(choices))
+    return factors, _factor_masks(factors, count)
+
+
+def is_valid(rule: Rule, sizes: Sequence[int], cuts: Ints, masks: Ints) -> Ints:
+    """The rows whose cuts divide their factors and leave every slice contiguous."""
+    valid = ~(np.array(sizes, np.int64) % cuts).any(1)
+    for index, factor in enumerate(rule.factors):
+        if factor.least > 1:
+            valid &= (cuts[:, index] == 1) | (sizes[index] >= factor.least * cuts[:, index])
+    for major, minor in _nested_factors(rule):
+        lowest = masks[:, minor] & -masks[:, minor]
+        valid &= (lowest == 0) | ((cuts[:, major] == sizes[major]) & (masks[:, major] < lowest))
+    return np.flatnonzero(valid)
+
+
+@lru_cache(maxsize=4096)
+def _nested_factors(rule: Rule) -> set[tuple[int, int]]:
+    return {pair for dims in rule.inputs + rule.outputs for dim in dims for pair in combinations(dim, 2)}
+
+
+def cuttable(rule: Rule) -> list[int]:
+    return [index for index, factor in enumerate(rule.factors) if factor.cut is not Cut.WHOLE and factor.size > 1]
+
+
+def fixed_order(
+    rule: Rule, sizes: Sequence[int], devices: int, factors: Sequence[int], repeat_left: bool = False
+) -> Iterator[Placement]:
+    """MindSpore's placements that cut only `factors`, in lexicographic order of their cuts."""
+    rows: list[tuple[int, ...]] = [()]
+    for index, size in enumerate(sizes):
+        counts = divisors(np.gcd(size, devices).item()) if index in factors else (1,)
+        rows = [(*row, count) for row in rows for count in counts if devices % (prod(row) * count) == 0]
+    cuts = np.array(rows, np.int64).reshape(len(rows), len(sizes))
+    for row in is_valid(rule, sizes, cuts, (cuts > 1) << np.arange(len(sizes))):
+        yield in_fixed_order(rule, rows[row], devices, repeat_left)
+
+
+def every_strategy(rule: Rule, devices: int) -> Iterator[Strategy]:
+    """Each strategy that a user could pin."""
+    described = {factor for dims in rule.described for dim in dims for factor in dim}
+    factors = [factor for factor in cuttable(rule) if factor in described]
+    for placement in fixed_order(rule, [factor.size for factor in rule.factors], devices, factors):
+        yield placement.strategy(rule)
+
+
+def matching(site: Site, passes: int, port: int, matrix: Matrix, roles: Sequence[int]) -> list[Placement]:
+    """The placements under which one tensor has the given layout, with its other axes repeating the work."""
+    free = cuttable(site.rule)
+    choices = tuple(tuple(f for f in site.ports[port][dim] if f in free) if dim >= 0 else (REPEAT,) for dim in roles)
+    family = on_mesh(site, passes, matrix, choices)
+    return [family.placement(row) for row in range(len(family.factors))]

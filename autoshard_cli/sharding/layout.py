@@ -1,0 +1,90 @@
+"""How a tensor lies on the devices of one stage."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from math import prod
+from operator import mul
+
+import numpy as np
+from numpy.typing import NDArray
+
+Matrix = tuple[int, ...]
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+REPLICATED = -1
+PARTIAL = -2
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """Each axis of the device matrix cuts a dimension, replicates, or holds terms of a sum.
+
+    Axes that cut the same dimension do so from left to right, the leftmost being major.
+    """
+
+    matrix: Matrix
+    roles: tuple[int, ...]
+
+    def axes(self, role: int) -> list[int]:
+        return [axis for axis, each in enumerate(self.roles) if each == role]
+
+    def pieces(self, role: int) -> int:
+        return prod(self.matrix[axis] for axis in self.axes(role))
+
+    def slice(self, shape: Sequence[int]) -> list[int]:
+        return [extent // self.pieces(dim) for dim, extent in enumerate(shape)]
+
+
+def bits(mask: int) -> list[int]:
+    return [axis for axis in range(mask.bit_length()) if mask >> axis & 1]
+
+
+@lru_cache(maxsize=4096)
+def group_sizes(matrix: Matrix) -> Ints:
+    """The number of devices along every set of axes, indexed by bit mask."""
+    sizes = np.ones(1, np.int64)
+    for size in matrix:
+        sizes = np.concatenate([sizes, sizes * size])
+    return sizes
+
+
+@lru_cache(maxsize=4096)
+def common_matrix(first: Matrix, second: Matrix) -> Matrix | None:
+    """The coarsest matrix that refines both, if there is one: [8, 4] and [2, 16] give [2, 4, 4]."""
+    edges = sorted({1, *accumulate(first, mul), *accumulate(second, mul)})
+    if any(high % low for low, high in pairwise(edges)):
+        return None
+    return tuple(high // low for low, high in pairwise(edges))
+
+
+@lru_cache(maxsize=4096)
+def parent_axes(coarse: Matrix, fine: Matrix) -> list[int]:
+    """For each axis of a refinement, the coarse axis that it is part of."""
+    edges = list(accumulate(coarse, mul))
+    return [next(axis for axis, edge in enumerate(edges) if edge >= top) for top in accumulate(fine, mul)]
+
+
+def coarsen(matrix: Matrix, rows: Ints) -> tuple[Matrix, Ints]:
+    """Drop axes of size 1, and merge neighbours that every row treats alike."""
+    sizes: list[int] = []
+    kept: list[int] = []
+    for axis, size in enumerate(matrix):
+        if size > 1 and kept and np.array_equal(rows[:, axis], rows[:, kept[-1]]):
+            sizes[-1] *= size
+        elif size > 1:
+            sizes.append(size)
+            kept.append(axis)
+    return tuple(sizes), rows[:, kept]
+
+
+@lru_cache(maxsize=4096)
+def divisors(number: int) -> tuple[int, ...]:
+    low = [each for each in range(1, int(number**0.5) + 1) if number % each == 0]
+    return tuple(sorted({*low, *(number // each for each in low)}))
+
+
+def primes(number: int) -> tuple[int, ...]:
+    return () if number == 1 else (divisors(number)[1], *primes(number // divisors(number)[1]))

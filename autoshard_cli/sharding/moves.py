@@ -1,0 +1,203 @@
+"""Redistribution: the steps from one layout to another, for every pair of two sets of layouts at once.
+
+An axis stays in place only if it and all the axes major to it cut the same dimension on both sides. The others move
+in a fixed order, which keeps the data as small as possible while it travels:
+
+1. Slice along axes that were replicated.
+2. ReduceScatter partial sums onto their new dimension, and AllReduce those that cannot go there yet.
+3. AllToAll among the axes that leave one place for another.
+4. AllGather along the axes that only leave, or that such an axis blocks; then Slice what remains.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from math import prod
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from autoshard_cli.sharding.layout import (
+    PARTIAL,
+    REPLICATED,
+    Ints,
+    Layout,
+    Matrix,
+    bits,
+    coarsen,
+    common_matrix,
+    parent_axes,
+)
+
+Kind = Literal["Slice", "ReduceScatter", "AllReduce", "AllToAll", "Permute", "AllGather"]
+
+
+class Phases(NamedTuple):
+    """Bit masks of axes, one element for each distinct move."""
+
+    cut: Ints  # in the source
+    early: Ints  # sliced first
+    scatter: Ints
+    reduce: Ints
+    exchange: Ints
+    placed: Ints  # cut by the end of the exchange
+    gather: Ints
+    late: Ints  # sliced last
+
+    @property
+    def before_scatter(self) -> Ints:
+        return self.cut | self.early
+
+    @property
+    def before_exchange(self) -> Ints:
+        return self.cut | self.early | self.scatter
+
+    @property
+    def before_gather(self) -> Ints:
+        return self.before_exchange | self.placed
+
+    @property
+    def after_gather(self) -> Ints:
+        return self.before_gather & ~self.gather
+
+    @property
+    def travelling(self) -> Ints:
+        return self.scatter | self.reduce | self.exchange | self.gather
+
+
+@dataclass(frozen=True, eq=False)
+class Moves:
+    phases: Phases
+    index: Ints  # [source, target] -> which of the distinct moves
+
+
+class Rows(NamedTuple):
+    """Layouts on one matrix, hashable so that equal sets share their moves."""
+
+    matrix: Matrix
+    roles: bytes
+    length: int
+
+    @classmethod
+    def of(cls, matrix: Matrix, roles: Ints) -> "Rows":
+        return cls(matrix, roles.astype(np.int8).tobytes(), len(roles))
+
+    def array(self) -> Ints:
+        return np.frombuffer(self.roles, np.int8).reshape(self.length, len(self.matrix)).astype(np.int64)
+
+
+def moves_between(source: Rows, target: Rows, all_to_all: bool) -> tuple[Matrix, Moves]:
+    if source.matrix != target.matrix:
+        source, target = _on_one_matrix(source, target)
+    return source.matrix, _plan(source.roles, source.length, target.roles, target.length, all_to_all)
+
+
+def _on_one_matrix(source: Rows, target: Rows) -> tuple[Rows, Rows]:
+    """With no common refinement, the target stands as replicated: it is then only a local slice away."""
+    sides = [(rows.matrix, rows.array()) for rows in (source, target)]
+    if common_matrix(source.matrix, target.matrix) is None:
+        sides = [coarsen(*side) for side in sides]
+    matrix = common_matrix(sides[0][0], sides[1][0])
+    if matrix is None:
+        return source, Rows.of(source.matrix, np.full((target.length, len(source.matrix)), REPLICATED))
+    first, second = (Rows.of(matrix, roles[:, parent_axes(own, matrix)]) for own, roles in sides)
+    return first, second
+
+
+@lru_cache(maxsize=2048)
+def _plan(source_roles: bytes, sources: int, target_roles: bytes, targets: int, all_to_all: bool) -> Moves:
+    source, source_row = _distinct(source_roles, sources)
+    target, target_row = _distinct(target_roles, targets)
+    axes = range(source.shape[1])
+    bit = np.int32(1) << np.arange(len(axes), dtype=np.int32)
+    roles = np.arange(max(source.max(initial=0), target.max(initial=0)) + 3)  # the last two stand for -2 and -1
+    source_dims = ((source[:, None, :] == roles[:, None]) * bit).sum(2, dtype=np.int32)
+    target_dims = ((target[:, None, :] == roles[:, None]) * bit).sum(2, dtype=np.int32)
+    source_mates = np.take_along_axis(source_dims, source, 1)[:, None, :]
+    target_mates = np.take_along_axis(target_dims, target, 1)[None, :, :]
+    cut = ((source >= 0) * bit).sum(1, dtype=np.int32)[:, None]
+    partial = ((source == PARTIAL) * bit).sum(1, dtype=np.int32)[:, None]
+    wanted = ((target >= 0) * bit).sum(1, dtype=np.int32)[None, :]
+
+    none = np.zeros((len(source), len(target)), np.int32)
+    stay, early, scatter, unhindered, blocked = none, none, none, none, none != 0
+    for a in axes:
+        same_majors = (source_mates[..., a] ^ target_mates[..., a]) & (bit[a] - 1) == 0
+        stay = stay | bit[a] * ((source[:, None, a] == target[None, :, a]) & same_majors)
+    leave, arrive = cut & ~stay, wanted & ~stay
+    only_leave = leave & ~arrive
+    for a in axes:
+        in_the_way = source_dims[:, target[:, a]]
+        majors = target_mates[..., a] & (bit[a] - 1) & arrive
+        ready = (arrive & bit[a]) * (in_the_way & leave == 0)
+        early = early | (ready & ~cut & ~partial) * (majors & ~early == 0)
+        scatter = scatter | (ready & partial) * (majors & ~(early | scatter) == 0)
+        unhindered = unhindered | bit[a] * (in_the_way & only_leave == 0)
+        hindrances = (in_the_way | source_mates[..., a] & ~(2 * bit[a] - 1)) & only_leave
+        blocked = blocked | ((leave & arrive & bit[a] != 0) & (hindrances != 0))
+    exchange = (leave & arrive) * (~blocked & all_to_all)
+    waiting = arrive & ~early & ~scatter
+    placed = (waiting & unhindered) * (exchange != 0)
+    masks = [cut | none, early, scatter, partial & ~scatter, exchange, placed, leave & ~exchange, waiting & ~placed]
+
+    key = np.zeros(none.size, np.int64)
+    for mask in masks:
+        if key.max() >> (62 - len(axes)):
+            key = np.unique(key, return_inverse=True)[1]
+        key = key << len(axes) | mask.ravel()
+    _, first, index = np.unique(key, return_index=True, return_inverse=True)
+    phases = Phases(*(mask.ravel()[first].astype(np.int64) for mask in masks))
+    return Moves(phases, index.reshape(none.shape)[np.ix_(source_row, target_row)])
+
+
+def _distinct(roles: bytes, count: int) -> tuple[Ints, Ints]:
+    width = len(roles) // count
+    numbers: dict[bytes, int] = {}
+    row = [numbers.setdefault(roles[i * width : (i + 1) * width], len(numbers)) for i in range(count)]
+    distinct = np.frombuffer(b"".join(numbers), np.int8).reshape(len(numbers), width)
+    return distinct.astype(np.int64), np.array(row)
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """One step. Axes count from the left; `concat` and `split` pair an axis with a dimension."""
+
+    kind: Kind
+    matrix: Matrix
+    axes: int  # the group, as a mask
+    concat: tuple[tuple[int, int], ...]
+    split: tuple[tuple[int, int], ...]
+    pieces: int  # the larger of a device's input and output is one such piece of the tensor
+
+
+@lru_cache(maxsize=1 << 14)
+def steps(source: Layout, target: Layout, all_to_all: bool = True) -> tuple[Move, ...]:
+    sides = [Rows.of(layout.matrix, np.array([layout.roles], np.int64)) for layout in (source, target)]
+    begin, end = sides if source.matrix == target.matrix else _on_one_matrix(*sides)
+    matrix, moves = moves_between(begin, end, all_to_all)
+    old, new = begin.array()[0].tolist(), end.array()[0].tolist()
+    p = moves.phases
+
+    def step(kind: Kind, group: Ints | None, joined: Ints | None, parted: Ints | None, held: Ints) -> Move:
+        concat = tuple((a, old[a]) for a in bits(0 if joined is None else int(joined[0])))
+        split = tuple((a, new[a]) for a in bits(0 if parted is None else int(parted[0])))
+        if kind == "AllToAll" and _cuts(matrix, concat) == _cuts(matrix, split):
+            kind = "Permute"
+        pieces = prod(matrix[a] for a in bits(int(held[0])))
+        return Move(kind, matrix, 0 if group is None else int(group[0]), concat, split, pieces)
+
+    found = [
+        step("Slice", None, None, p.early, p.cut),
+        step("ReduceScatter", p.scatter, None, p.scatter, p.before_scatter),
+        step("AllReduce", p.reduce, None, None, p.before_exchange),
+        step("AllToAll", p.exchange, p.exchange, p.placed, p.before_exchange),
+        step("AllGather", p.gather, p.gather, None, p.after_gather),
+        step("Slice", None, None, p.late, p.after_gather),
+    ]
+    if all(role == REPLICATED for role in new):
+        split = tuple((a, dim) for a, dim in enumerate(target.roles) if dim >= 0 and target.matrix[a] > 1)
+        found.append(Move("Slice", target.matrix, 0, (), split, 1))
+    return tuple(move for move in found if move.axes or move.split)
+
+
+def _cuts(matrix: Matrix, pairs: tuple[tuple[int, int], ...]) -> dict[int, int]:
+    return {dim: prod(matrix[a] for a, each in pairs if each == dim) for _, dim in pairs}

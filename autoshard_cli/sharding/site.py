@@ -1,0 +1,87 @@
+"""Operators, edges and parameters as the cost models see them: without names, so that equal ones share a table."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from autoshard_cli.graph.model import Strategy
+from autoshard_cli.ops.dtypes import WIDTHS
+from autoshard_cli.ops.rule import Dims, Rule
+from autoshard_cli.sharding.layout import Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """An operator in its setting. Ports number its inputs, then its outputs."""
+
+    rule: Rule
+    family: str
+    dtypes: tuple[str, ...]  # by port
+    gradients: tuple[bool, ...]  # by port: the tensor gets a gradient
+    weights: tuple[bool, ...]  # by input: made of parameters alone
+    trainable: tuple[bool, ...]  # by input: is itself a trainable parameter
+    saved_outputs: tuple[int, ...]  # those kept for backward that no consumer accounts for
+    batch: int | None  # the factors that carry the traced axes
+    sequence: int | None
+    expert: int | None
+    completes: bool  # it may not leave a partial sum to its edges
+    pin: Strategy | None
+
+    @cached_property
+    def ports(self) -> tuple[Dims, ...]:
+        return self.rule.inputs + self.rule.outputs
+
+    @cached_property
+    def incidence(self) -> Ints:
+        """[factor, port]: 1 where the port's tensor has the factor."""
+        table = np.zeros((len(self.rule.factors), len(self.ports)), np.int64)
+        for port, dims in enumerate(self.ports):
+            table[[factor for dim in dims for factor in dim], port] = 1
+        return table
+
+    def sizes(self, passes: int) -> tuple[int, ...]:
+        """Of each factor, in one of `passes` microbatches."""
+        return tuple(
+            max(1, factor.size // passes) if index == self.batch else factor.size
+            for index, factor in enumerate(self.rule.factors)
+        )
+
+    def elements(self, dims: Dims, passes: int) -> int:
+        sizes = self.sizes(passes)
+        return prod(sizes[factor] for dim in dims for factor in dim)
+
+    def bytes(self, port: int, passes: int) -> int:
+        return self.elements(self.ports[port], passes) * WIDTHS[self.dtypes[port]]
+
+
+class Use(NamedTuple):
+    """A tensor on its way to one input. With no source it arrives as wanted: a graph input or a constant."""
+
+    source: Site | None
+    source_port: int
+    target: Site
+    target_port: int
+    saves: bool  # the target keeps it for backward
+    first: bool  # and is the first to keep it
+    source_saves: bool
+    parameter: bool  # a later use of a parameter, whose source is the first use
+
+
+class Storage(NamedTuple):
+    """How a parameter is spread over its replicas."""
+
+    zero: int = 0
+    shard: int | None = None  # MindSpore's optimizer sharding over this many replicas; 0 means all of them
+
+
+class Stored(NamedTuple):
+    """A parameter, at its first use."""
+
+    site: Site
+    port: int
+    trained: bool
+    bucket: int  # how many parameters share its collective's latency
+    storages: tuple[Storage, ...]
