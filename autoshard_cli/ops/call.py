@@ -1,13 +1,35 @@
 """What a rule function is given, and how it states its rule."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from autoshard_cli.errors import InputError
+from autoshard_cli.ops.attributes import listed
 from autoshard_cli.ops.dtypes import is_float
 from autoshard_cli.ops.notation import Binding, bind
 from autoshard_cli.ops.rule import Exchange, Rule, Shape, Work
+
+
+def names(count: int, prefix: str = "d") -> list[str]:
+    """A factor for each dimension, where `...` will not do."""
+    return [f"{prefix}{position}" for position in range(count)]
+
+
+def words(*parts: Iterable[str]) -> str:
+    """Dimensions joined into one tensor of the notation."""
+    return " ".join(dim for part in parts for dim in part) or "()"
+
+
+def changed(dims: Sequence[str], axes: Iterable[int], form: str) -> list[str]:
+    """`dims` with those at `axes` rewritten by a format such as "{}+" or "1", or dropped if it is empty."""
+    chosen = set(axes)
+    return [form.format(dim) if at in chosen else dim for at, dim in enumerate(dims) if form or at not in chosen]
+
+
+def require(condition: object, cause: str, fix: str | None = None) -> None:
+    if not condition:
+        raise InputError(cause, fix)
 
 
 @dataclass(frozen=True)
@@ -40,11 +62,28 @@ class Call:
     def rank(self) -> int:
         return len(self.shapes[0])
 
+    @property
+    def real_dtype(self) -> str:
+        """The type of a result that is a float whatever the inputs are."""
+        return next(filter(is_float, self.dtypes), self.float_dtype)
+
     def axis(self, axis: int, rank: int | None = None) -> int:
         rank = self.rank if rank is None else rank
         if not -rank <= axis < rank:
             raise InputError(f"axis {axis} is outside a tensor of rank {rank}")
         return axis % rank
+
+    def axes(self, axes: int | Sequence[int], rank: int | None = None) -> list[int]:
+        found = [self.axis(axis, rank) for axis in listed(axes)]
+        require(len(set(found)) == len(found), f"the axes {listed(axes)} name a dimension twice")
+        return found
+
+    def require_rank(self, least: int) -> None:
+        require(self.rank >= least, f"input 0 has shape {list(self.shapes[0])}, but needs at least {least} dimensions")
+
+    def require_indices(self, slot: int) -> None:
+        dtype = self.dtypes[slot]
+        require("int" in dtype, f"input {slot} holds indices, but its dtype is {dtype}", "Give it dtype: int32.")
 
     def rule(
         self,

@@ -1,5 +1,7 @@
 """Element types, under their canonical names."""
 
+from collections.abc import Iterable
+
 from autoshard_cli.errors import InputError, did_you_mean
 
 FLOAT_WIDTHS = {"float8": 1, "bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
@@ -21,3 +23,8 @@ def parse_dtype(text: str) -> str:
 
 def is_float(dtype: str) -> bool:
     return dtype in FLOAT_WIDTHS
+
+
+def widest(dtypes: Iterable[str]) -> str:
+    """The type of a result: floats win over integers, and integers over booleans."""
+    return max(dtypes, key=lambda dtype: (is_float(dtype), dtype != "bool", WIDTHS[dtype]))

@@ -4,6 +4,23 @@ from collections.abc import Mapping
 from typing import Any
 
 from autoshard_cli.errors import InputError, did_you_mean
+from autoshard_cli.ops import (  # noqa: F401 - importing a family registers its operators
+    activation,
+    arithmetic,
+    attention,
+    dropout,
+    gather,
+    loss,
+    matmul,
+    norm,
+    reduce,
+    reshape,
+    shape,
+    slicing,
+    softmax,
+    source,
+)
+from autoshard_cli.ops.attributes import read_attributes
 from autoshard_cli.ops.call import Call
 from autoshard_cli.ops.registry import BUILT_IN, Definition
 from autoshard_cli.ops.rule import Rule, Shape
@@ -27,5 +44,11 @@ def apply(
     float_dtype: str,
 ) -> tuple[Rule, Mapping[str, Any]]:
     """The rule at these shapes, and the attributes with their defaults filled in."""
-    complete = {**definition.attrs, **attrs}
+    least, most = definition.arity
+    if len(shapes) < least or (most is not None and len(shapes) > most):
+        wanted = f"at least {least}" if most is None else str(least) if least == most else f"{least} to {most}"
+        noun = "input" if (most or least) == 1 else "inputs"
+        raise InputError(f"{definition.name} takes {wanted} {noun}, not {len(shapes)}")
+    # A user's own rule is all that the planner reads, so its attributes are theirs to choose.
+    complete = read_attributes(definition.name, definition.kinds, attrs) if definition.kernel else dict(attrs)
     return definition.rule(Call(shapes, dtypes, complete, float_dtype)), complete
