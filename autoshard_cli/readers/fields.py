@@ -1,0 +1,79 @@
+"""Field types for the files that people write. Each takes their spellings and describes them to editors."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, WithJsonSchema, model_validator
+from pydantic_core import PydanticKnownError
+
+from autoshard_cli.errors import InputError
+from autoshard_cli.readers import limits, units
+from autoshard_cli.readers.complaints import as_validation_error
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _skip_blanks(cls, data: Any) -> Any:
+        """A key with nothing after it, as when its lines are commented out, is an absent key."""
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+def parsed_by(parse: Callable[[Any], Any]) -> PlainValidator:
+    """Make a field from a function that raises `InputError`."""
+
+    def validate(value: Any) -> Any:
+        try:
+            return parse(value)
+        except InputError as error:
+            raise as_validation_error(error) from None
+
+    return PlainValidator(validate)
+
+
+def _scalar(parse: Callable[[Any], Any]) -> PlainValidator:
+    def checked(value: Any) -> Any:
+        if type(value) not in (str, int, float):
+            raise PydanticKnownError("string_type")
+        return parse(value)
+
+    return parsed_by(checked)
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | dict) else [value]
+
+
+def _size(value: str | int | float) -> int | str:
+    return value if isinstance(value, int) else str(value)
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise PydanticKnownError("int_type")
+    return value
+
+
+def _examples(*examples: str | int) -> WithJsonSchema:
+    return WithJsonSchema({"type": ["string", "number"], "examples": list(examples)})
+
+
+NUMBER = BeforeValidator(_not_boolean)
+
+Name = Annotated[
+    str, Field(min_length=1, max_length=limits.NAME_LENGTH), WithJsonSchema({"type": ["string", "number"]})
+]
+Names = Annotated[
+    list[Name],
+    BeforeValidator(_listed),
+    WithJsonSchema({"type": ["array", "string"], "items": {"type": ["string", "number"]}}),
+]
+Count = Annotated[int, Field(ge=0, le=limits.DIMENSION), NUMBER]
+Expression = Annotated[int | str, _scalar(_size), _examples(1024, "4 * hidden")]
+Size = Annotated[int, _scalar(units.parse_size), _examples("80 GiB")]
+Duration = Annotated[float, _scalar(units.parse_duration), _examples("5 us")]
+Flops = Annotated[float, _scalar(units.parse_flops), _examples("989 TFLOP/s")]
+ByteRate = Annotated[float, _scalar(units.parse_byte_rate), _examples("3350 GB/s")]
+LinkRate = Annotated[float, _scalar(units.parse_link_rate), _examples("450 GB/s", "400 Gb/s")]

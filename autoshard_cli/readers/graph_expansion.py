@@ -1,0 +1,159 @@
+"""Expand the checked blocks of a graph file into a `GraphBuilder`."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+
+from autoshard_cli.errors import InputError, did_you_mean
+from autoshard_cli.graph.builder import GraphBuilder
+from autoshard_cli.ops.rule import Rule
+from autoshard_cli.readers import limits
+from autoshard_cli.readers.complaints import Steps
+from autoshard_cli.readers.document import Document
+from autoshard_cli.readers.expressions import evaluate_size
+from autoshard_cli.readers.graph_format import Block
+from autoshard_cli.readers.graph_scopes import CheckedScope, CheckedStep, Source
+
+Tensors = Sequence[str | None]
+"""Names in the graph; None stands for a tensor that a reported fault kept from being made."""
+
+_MOST_SUGGESTIONS = 2000
+
+
+@dataclass(slots=True)
+class Copy:
+    """One expansion of a scope."""
+
+    scope: CheckedScope
+    prefix: str = ""
+    stage: int | None = None
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    arguments: Mapping[str, str | None] = field(default_factory=dict)
+
+    def full_name(self, member: str) -> str:
+        name = self.renamed.get(member) or self.prefix + member
+        if len(name) > limits.NAME_LENGTH:
+            raise InputError(f"the name {name[:40]!r}... is past the limit of {limits.NAME_LENGTH:,} characters")
+        return name
+
+
+class Expansion:
+    def __init__(
+        self,
+        document: Document,
+        builder: GraphBuilder,
+        top: CheckedScope,
+        blocks: Mapping[str, tuple[Block, CheckedScope]],
+    ) -> None:
+        self.document = document
+        self.builder = builder
+        self.top = Copy(top)
+        self.blocks = blocks
+        self._made: dict[str, Tensors] = {}  # by path, such as layers.0.up
+        self._rules: set[Rule] = set()
+        self._reported: set[Steps] = set()
+
+    def expand(self, copy: Copy) -> None:
+        for name, source in copy.scope.sources.items():
+            self._made[copy.prefix + name] = (source and self._source(copy, name, source),)
+        for each in copy.scope.steps:
+            inputs = [self.resolve(copy, name, each.at, "inputs", slot) for slot, name in enumerate(each.step.inputs)]
+            outputs: Tensors = ()
+            try:
+                if not each.broken:
+                    outputs = (self._operator if each.step.type else self._block)(copy, each, inputs)
+            except InputError as error:
+                each.broken = True  # so that a hundred copies give one error
+                self.document.report_error(error, each.where)
+            self._made[copy.prefix + each.step.name] = outputs
+
+    def resolve(self, copy: Copy, reference: str, at: Steps, *steps: str | int) -> str | None:
+        """The tensor that a name means here. A block also sees the top level's inputs and parameters."""
+        if reference in copy.arguments:
+            return copy.arguments[reference]
+        path, slot = reference, 0
+        if copy.prefix + path not in self._made and (numbered := re.fullmatch(r"(.+):([0-9]{1,9})", reference)):
+            path, slot = numbered[1], int(numbered[2])
+        owner = copy.scope.owner(reference)
+        made = self._made.get(copy.prefix + path) if owner else None
+        if owner is None and path in self.top.scope.sources:
+            made = self._made[path]
+        if made is not None and slot < len(made):
+            return made[slot]
+        passed_over = owner and owner not in copy.arguments and not self._made.get(copy.prefix + owner)
+        if not passed_over and made != () and (at := (*at, *steps)) not in self._reported:
+            self._reported.add(at)
+            fix = (
+                f"The last output of {path!r} is '{path}:{len(made) - 1}'." if made else self._suggest(copy, reference)
+            )
+            self.document.report(f"no tensor is named {reference!r}", fix, self.document.where(*at))
+        return None
+
+    def _suggest(self, copy: Copy, reference: str) -> str:
+        if copy is not self.top and reference in self.top.scope.owners:
+            return "Pass it to the block as an input."
+        inner = f"{copy.prefix}{copy.scope.owner(reference)}."
+        within = (path.removeprefix(copy.prefix) for path in self._made if path.startswith(inner))
+        known = [*islice(within, _MOST_SUGGESTIONS), *islice(copy.scope.owners, _MOST_SUGGESTIONS)]
+        known += islice(self.top.scope.sources, _MOST_SUGGESTIONS)
+        return did_you_mean(reference, known) or "Declare it under 'inputs' or 'parameters', or name an operator so."
+
+    def _source(self, copy: Copy, member: str, source: Source) -> str | None:
+        try:
+            limits.check_shape(source.shape)
+            name = copy.full_name(member)
+            if source.parameter:
+                self.builder.add_parameter(name, source.shape, source.dtype, source.dim_names, source.parameter)
+            else:
+                self.builder.add_input(name, source.shape, source.dtype, source.dim_names)
+        except InputError as error:
+            self.document.report_error(error, self.document.where(*source.at), f"tensor {member!r}")
+            return None
+        return name
+
+    def _operator(self, copy: Copy, checked: CheckedStep, inputs: Tensors) -> Tensors:
+        step, known = checked.step, [name for name in inputs if name is not None]
+        if len(known) < len(inputs):
+            return ()
+        outputs = self.builder.add_op(
+            copy.full_name(step.name),
+            step.type or "",
+            known,
+            checked.attrs,
+            strategy=checked.strategy,
+            stage=copy.stage if step.stage is None else step.stage,
+            where=checked.where,
+            dim_names=checked.dim_names,
+        )
+        if (rule := self.builder.ops[-1].rule) not in self._rules:
+            for shape in rule.output_shapes:
+                limits.check_shape(shape)
+            self._rules.add(rule)
+        if checked.dim_names and len(checked.dim_names) != (rank := len(rule.outputs[0])):
+            raise InputError(f"operator {step.name!r}: {len(checked.dim_names)} names for {rank} dimensions")
+        return outputs
+
+    def _block(self, outer: Copy, checked: CheckedStep, inputs: Tensors) -> Tensors:
+        step = checked.step
+        block, scope = self.blocks[step.block or ""]
+        stage = outer.stage if step.stage is None else step.stage
+        outputs: Tensors = ()
+        for index in range(checked.copies):
+            number = index + (step.first or 0)
+            path = outer.full_name(step.name if step.repeat is None else f"{step.name}.{number}")
+            renamed = {
+                member: names[index] if len(names) > 1 else fill_pattern(names[0], number)
+                for member, names in step.names.items()
+            }
+            arguments = dict(zip(block.inputs, [*outputs, *inputs[len(outputs) :]], strict=True))
+            copy = Copy(scope, f"{path}.", stage, renamed, arguments)
+            self.expand(copy)
+            outputs = [self.resolve(copy, name, scope.at, "outputs", slot) for slot, name in enumerate(block.outputs)]
+            self._made[path] = outputs
+        return outputs
+
+
+def fill_pattern(pattern: str, number: int) -> str:
+    """`mm_{2*i+1}` for the copy whose number is `i`."""
+    return re.sub(r"\{([^{}]*)\}", lambda match: str(evaluate_size(match[1], {"i": number}, least=0)), pattern)

@@ -1,0 +1,33 @@
+"""Read any model: a graph file, a torch.export archive, an ONNX file or a Hugging Face config."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from autoshard_cli.errors import InputError, Location
+from autoshard_cli.graph.model import Graph
+from autoshard_cli.readers.document import Document
+from autoshard_cli.readers.graph_file import parse_float_dtype, read_graph
+
+_WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".gguf", ".h5", ".pkl")
+
+
+def read_model(source: str, dims: Mapping[str, int], dtype: str | None) -> Graph:
+    """`source` is a path, or `-` for standard input. `dims` and `dtype` override the model's own."""
+    dtype = None if dtype is None else parse_float_dtype(dtype)
+    path = Path(source)
+    suffix = path.suffix.lower()
+    if source != "-" and os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long
+        source = str(path / "config.json")
+    elif suffix == ".pt2":
+        from autoshard_cli.readers.imported.pt2 import read_pt2
+
+        return read_pt2(path, dims, dtype)
+    elif suffix == ".onnx":
+        from autoshard_cli.readers.imported.onnx_file import read_onnx
+
+        return read_onnx(path, dims, dtype)
+    elif suffix in _WEIGHT_SUFFIXES:
+        fix = "Give the model's config.json, a torch.export archive (.pt2), an ONNX file or a graph file."
+        raise InputError(f"a {suffix} file holds weights, not a graph", fix, Location(source))
+    return read_graph(Document.open(source), dims, dtype)

@@ -1,0 +1,141 @@
+"""Read a topology file or a preset."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from math import prod
+from pathlib import Path
+
+from autoshard_cli.cluster.topology import Device, Level, Topology
+from autoshard_cli.cluster.tuning import Tuning
+from autoshard_cli.errors import InputError, Location, did_you_mean
+from autoshard_cli.readers import limits
+from autoshard_cli.readers.document import Document, read_document
+from autoshard_cli.readers.fields import Section
+from autoshard_cli.readers.graph_file import parse_float_dtype
+from autoshard_cli.readers.topology_format import DeviceEntry, LevelEntry, TopologyFile
+
+DEFAULT_PRESET = "h100-sxm"
+
+
+class _PresetTopology(Section):
+    device: DeviceEntry
+    levels: list[LevelEntry]
+
+
+class _PresetEntry(Section):
+    sources: list[str]
+    devices: int
+    wraps_at: int | None = None  # a slice of a multiple of this many devices has twice the bandwidth
+    topology: _PresetTopology
+
+
+class _Catalogue(Section):
+    sources: dict[str, str]
+    presets: dict[str, _PresetEntry]
+    left_out: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Preset:
+    topology: Topology  # at its default device count
+    grows: bool  # false if no figure was found for the network between nodes
+    sources: tuple[str, ...]
+
+
+@cache
+def _catalogue() -> _Catalogue:
+    return read_document(Path(__file__).parent / "data" / "presets.yaml", _Catalogue)
+
+
+def presets() -> Mapping[str, Preset]:
+    return {
+        name: Preset(
+            _from_preset(name, None),
+            entry.topology.levels[-1].size == "auto",
+            tuple(_catalogue().sources[source] for source in entry.sources),
+        )
+        for name, entry in _catalogue().presets.items()
+    }
+
+
+def read_topology(source: str | None, devices: int | None) -> Topology:
+    """`source` is a preset's name or a path. Without `devices`, all of a file's are used, or a preset's default."""
+    if devices is not None and not 1 <= devices <= limits.DEVICES:
+        raise InputError(f"--devices must be from 1 to the limit of {limits.DEVICES:,}, not {devices}")
+    source = DEFAULT_PRESET if source is None else source
+    is_path = os.path.exists(source) or Path(source).suffix or Path(source).name != source  # noqa: PTH110 - never raises
+    if source.casefold() in _catalogue().presets or not is_path:
+        return _from_preset(source, devices)
+    return _from_file(Document.open(source), devices)
+
+
+def _preset(name: str) -> _PresetEntry:
+    catalogue = _catalogue()
+    if name in catalogue.left_out:
+        fix = "Describe it in a topology file, with your own figures."
+        raise InputError(f"there is no preset for {name!r}: {catalogue.left_out[name]}", fix)
+    if name not in catalogue.presets:
+        near = [each for each in catalogue.presets if name and name in each]
+        fix = f"Did you mean {' or '.join(map(repr, near))}?" if near else did_you_mean(name, catalogue.presets)
+        raise InputError(f"no preset is named {name!r}", fix or f"The presets are {', '.join(catalogue.presets)}.")
+    return catalogue.presets[name]
+
+
+def _from_preset(name: str, devices: int | None) -> Topology:
+    name = name.casefold()
+    entry = _preset(name)
+    devices = devices or entry.devices
+    levels = _levels(entry.topology.levels, devices)
+    if entry.wraps_at and min(devices, levels[0].size) % entry.wraps_at == 0:
+        levels = (replace(levels[0], bandwidth=2 * levels[0].bandwidth), *levels[1:])
+    topology = Topology(name, _device(name, entry.topology.device), levels, devices)
+    if topology.capacity < devices:
+        fix = f"For more nodes, write a topology file with 'device: {name}' and the levels of your network."
+        raise InputError(f"the preset {name!r} is one node of {topology.capacity} devices, not {devices}", fix)
+    return topology
+
+
+def _from_file(document: Document, devices: int | None) -> Topology:
+    file = document.validate(TopologyFile)
+    name = file.name or Path(document.file).stem
+    for index, level in enumerate(file.levels[:-1]):
+        if level.size == "auto":
+            document.report("only the last level's size may be 'auto'", None, document.where("levels", index, "size"))
+    capacity = prod(level.size for level in file.levels if level.size != "auto")
+    if capacity > limits.DEVICES:
+        document.report(
+            f"{capacity:,} devices are past the limit of {limits.DEVICES:,}", None, document.where("levels")
+        )
+    try:
+        if isinstance(file.device, str):
+            base = _from_preset(file.device, None if file.levels else devices)
+        else:
+            base = Topology(name, _device(name, file.device), (), devices or 1)
+    except InputError as error:
+        document.report_error(error, document.where("device"))
+    if not file.levels and not isinstance(file.device, str):
+        document.report("missing key 'levels'", "List the links, innermost first.", Location(document.file))
+    if file.levels and file.levels[-1].size != "auto" and capacity < (devices or 0):
+        cause = f"the topology has {capacity} devices, fewer than the {devices} asked for"
+        document.report(cause, "Lower --devices, or give the last level 'size: auto'.", document.where("levels"))
+    document.raise_problems()
+    if file.levels:
+        base = replace(base, levels=_levels(file.levels, devices or capacity), devices=devices or capacity)
+    return replace(base, name=name, tuning=Tuning(**dict(file.tuning or {})))
+
+
+def _device(name: str, entry: DeviceEntry) -> Device:
+    flops = {parse_float_dtype(dtype): speed for dtype, speed in entry.flops.items()}
+    if len(flops) < len(entry.flops):
+        raise InputError("'flops' gives one type twice, in two spellings")
+    return Device(entry.name or name, entry.memory, entry.memory_bandwidth, flops)
+
+
+def _levels(entries: Sequence[LevelEntry], devices: int) -> tuple[Level, ...]:
+    levels: list[Level] = []
+    for index, entry in enumerate(entries):
+        size = -(-devices // prod(level.size for level in levels)) if entry.size == "auto" else entry.size
+        levels.append(Level(entry.name or f"level {index}", size, entry.bandwidth, entry.latency))
+    return tuple(levels)

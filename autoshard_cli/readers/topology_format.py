@@ -1,0 +1,54 @@
+"""The keys of a topology file. Their descriptions reach editors through the JSON Schema."""
+
+import dataclasses
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, create_model
+
+from autoshard_cli.cluster.tuning import Tuning
+from autoshard_cli.readers import limits
+from autoshard_cli.readers.fields import NUMBER, ByteRate, Duration, Flops, LinkRate, Name, Section, Size
+
+_TUNING_BY_LAST_WORD: dict[str, Any] = {
+    "efficiency": Annotated[float, Field(ge=1e-6, le=1), NUMBER],
+    "overlap": Annotated[float, Field(ge=0, le=1), NUMBER],
+    "seconds": Duration,
+}
+
+
+def _tuning_field(field: dataclasses.Field[Any]) -> Any:
+    plain = Annotated[field.type, Field(ge=0, le=1e18), NUMBER] if field.type in (int, float) else field.type
+    return _TUNING_BY_LAST_WORD.get(field.name.rpartition("_")[2], plain), field.default
+
+
+TuningEntry = create_model(
+    "TuningEntry", __base__=Section, **{field.name: _tuning_field(field) for field in dataclasses.fields(Tuning)}
+)
+
+
+class DeviceEntry(Section):
+    name: Name | None = None
+    memory: Size = Field(description="Of one device. GB is 10^9 bytes and GiB is 2^30.")
+    memory_bandwidth: ByteRate
+    flops: dict[str, Flops] = Field(min_length=1, description="The dense peak for each float type.")
+
+
+class LevelEntry(Section):
+    name: Name | None = None
+    size: Annotated[int, Field(ge=1, le=limits.DEVICES), NUMBER] | Literal["auto"] = Field(
+        description="How many units of the level below it joins. The last level may be 'auto', to grow to --devices."
+    )
+    bandwidth: LinkRate = Field(description="Per device and one way. GB/s is bytes and Gb/s is bits.")
+    latency: Duration
+
+
+class TopologyFile(Section):
+    """A cluster for autoshard."""
+
+    format_version: Literal[1] = 1
+    name: Name | None = Field(None, description="The file's name if absent.")
+    device: DeviceEntry | str = Field(description="A preset's name, or the device's own figures.")
+    levels: list[LevelEntry] = Field(
+        [], max_length=limits.LEVELS, description="Innermost first; the preset's if absent."
+    )
+    tuning: TuningEntry | None = Field(None, description="Constants of the time and memory models.")  # type: ignore[valid-type]
