@@ -1,0 +1,71 @@
+"""A request, carried out on one graph."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from autoshard_cli.api.request import Request, flag
+from autoshard_cli.cluster.topology import Topology
+from autoshard_cli.errors import InputError
+from autoshard_cli.graph.model import Graph
+from autoshard_cli.plan.schema import Plan
+from autoshard_cli.readers.topology_file import read_topology
+
+Progress = Callable[[int, int], None]
+_APPLY_TO_A_SAVED_PLAN = ("rank", "memory")
+
+
+@dataclass(frozen=True)
+class Job:
+    graph: Graph
+    request: Request
+
+    @cached_property
+    def saved(self) -> Plan | None:
+        """The plan that `--plan` names, as written."""
+        if self.request.plan is None:
+            return None
+        from autoshard_cli.plan.saved import read_plan
+
+        saved = read_plan(Path(self.request.plan))
+        made_with = dict(saved.origin.options) | dict(saved.origin.options.settings) | {"devices": saved.devices}
+        asked = {**self.request.given, "devices": self._devices or saved.devices}
+        for name, value in asked.items():
+            if name not in _APPLY_TO_A_SAVED_PLAN and value != made_with[name]:
+                cause = f"{self.request.plan} was not made with {flag(name)} {value}"
+                raise InputError(cause, "Leave the option out, or leave --plan out to search again.")
+        return saved
+
+    @cached_property
+    def topology(self) -> Topology:
+        return read_topology(self.request.topology, self.saved.devices if self.saved else self._devices)
+
+    @property
+    def _devices(self) -> int | None:
+        if len(self.request.devices) > 1:
+            raise InputError("--devices takes one count here", "A list is for `autoshard plan`, without --plan.")
+        return next(iter(self.request.devices), None)
+
+    def plan(self, progress: Progress | None = None) -> Plan:
+        """Search, or cost the saved plan afresh."""
+        options = self.request.options
+        if self.saved is None:
+            from autoshard_cli.plan.planner import make_plan
+
+            return make_plan(self.graph, self.topology, options, progress)
+        from autoshard_cli.plan.saved import adopt
+
+        origin = self.saved.origin
+        if options.memory is not None:
+            origin = origin.model_copy(update={"options": origin.options.model_copy(update={"memory": options.memory})})
+        return adopt(self.graph, self.topology, self.saved.model_copy(update={"origin": origin}), options.rank)
+
+    def plan_as_written(self, progress: Progress | None = None) -> Plan:
+        """Search, or take the saved plan with nothing recomputed, so that a fault in it shows."""
+        if self.saved is None:
+            return self.plan(progress)
+        from autoshard_cli.plan.saved import require_same_graph
+
+        require_same_graph(self.graph, self.saved)
+        return self.saved

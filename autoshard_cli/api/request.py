@@ -1,0 +1,151 @@
+"""The options of a run, from flags, keywords or an options file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, AliasGenerator, BaseModel, ConfigDict, Field, ValidationError, create_model
+
+from autoshard_cli.api import values
+from autoshard_cli.api.mindspore_names import DEFAULT_EPSILON, SYNONYMS
+from autoshard_cli.api.values import Count, Devices, Extent, Word, parsed
+from autoshard_cli.errors import InputError, Location, Problem
+from autoshard_cli.ops.dtypes import parse_dtype
+from autoshard_cli.plan.options import Options, Recipe, Settings
+from autoshard_cli.readers.complaints import complaints
+from autoshard_cli.readers.document import read_document
+
+_MOST_DEVICE_COUNTS = 64
+
+
+def _field(model: type[BaseModel], name: str, *validators: Any) -> Any:
+    """A field's type with its constraints, read through `validators`."""
+    field = model.model_fields[name]
+    return Annotated[(field.annotation, Field(), *field.metadata, *validators)]
+
+
+def _option(name: str) -> Any:
+    return _field(Options, name, Word)
+
+
+_SETTING_READERS = {
+    "dataset_strategy": parsed(values.strategy),
+    "repeat_axis": Word,
+    "epsilon": parsed(lambda value: None if values.word(value) == "none" else value),
+}
+_SET_FIELDS: dict[str, Any] = {
+    name: (_field(Settings, name, _SETTING_READERS.get(name, Field())), field.default)
+    for name, field in Settings.model_fields.items()
+} | {
+    name: (synonym.kind, Field(None, description=f"MindSpore's name; see `{synonym.ours}`."))
+    for name, synonym in SYNONYMS.items()
+}
+SetKeys = create_model("SetKeys", __config__=ConfigDict(extra="forbid", allow_inf_nan=False), **_SET_FIELDS)
+
+_OTHER_SPELLINGS = {"dim": "dims", "set": "settings"}
+
+
+def _spellings(name: str) -> AliasChoices:
+    return AliasChoices(name, _OTHER_SPELLINGS.get(name, name.replace("_", "-")))
+
+
+_FILE_FIELDS: dict[str, Any] = {
+    "devices": Annotated[
+        tuple[Devices, ...],
+        Field(min_length=1, max_length=_MOST_DEVICE_COUNTS),
+        parsed(values.device_counts, int | str | list[int]),
+    ],
+    "topology": str,
+    "dim": dict[str, Extent],
+    "dtype": Annotated[str, parsed(lambda value: parse_dtype(str(value)))],
+    **{name: _option(name) for name in Options.model_fields if name != "settings"},
+    "memory": Annotated[int | Literal["none"], parsed(values.memory, int | str)],
+    "mesh": Annotated[tuple[Devices, ...], Field(min_length=1), parsed(values.mesh, int | str | list[int])],
+    "recipe": Annotated[Recipe, parsed(values.recipe, str | Recipe)],
+    "optimizer_shard_size": Count,
+    "plan": str,
+    "set": SetKeys,
+    "format": Annotated[Literal["table", "json", "html", "markdown"], Word],
+    "output": str,
+}
+OptionsFile = create_model(
+    "OptionsFile",
+    __doc__="The options of `autoshard plan`, for `--config`. Paths are relative to the file.",
+    __config__=ConfigDict(extra="forbid", alias_generator=AliasGenerator(validation_alias=_spellings)),
+    **{name: (kind, None) for name, kind in _FILE_FIELDS.items()},  # type: ignore[call-overload]
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    options: Options
+    given: Mapping[str, Any]  # each option and setting that the user named
+    devices: tuple[int, ...] = ()
+    topology: str | None = None
+    dim: Mapping[str, int] | None = None
+    dtype: str | None = None
+    plan: str | None = None
+    format: str | None = None
+    output: str | None = None
+
+
+def read_request(flags: Mapping[str, Any], config: str | Path | None = None) -> Request:
+    """Combine an options file with flags, which win. A flag that is None was not given."""
+    in_file = _from_file(config) if config is not None else {}
+    in_flags = _from_flags({name: value for name, value in flags.items() if value is not None})
+    given = in_file | in_flags | {"dim": in_file.get("dim", {}) | in_flags.get("dim", {})}
+    if (approximate := given.pop("approximate", None)) is not None:
+        given["epsilon"] = (given.get("epsilon") or DEFAULT_EPSILON) if approximate else None
+
+    def among(model: type[BaseModel]) -> dict[str, Any]:
+        return {name: value for name, value in given.items() if name in model.model_fields}
+
+    chosen = among(Options) | among(Settings)
+    rest = {name: value for name, value in given.items() if name not in chosen}
+    return Request(Options(**among(Options), settings=Settings(**among(Settings))), chosen, **rest)
+
+
+def _from_file(config: str | Path) -> dict[str, Any]:
+    found = _flatten(read_document(config, OptionsFile), Location(str(config)))
+    for name in found.keys() & {"topology", "plan", "output"}:
+        path = Path(config).parent / found[name]
+        if name != "topology" or path.suffix.lower() in (".yaml", ".yml", ".json") or path.is_file():
+            found[name] = str(path)
+    return found
+
+
+def _from_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return _flatten(OptionsFile.model_validate(flags), None)
+    except ValidationError as error:
+        problems = []
+        for complaint in complaints(error, OptionsFile, flags):
+            cause = complaint.cause
+            if complaint.steps and cause.startswith(name := str(complaint.steps[0])):
+                cause = flag(name) + cause.removeprefix(name).replace(".", " ", cause.startswith(f"{name}."))
+            problems.append(Problem(cause, complaint.fix))
+        raise InputError.of(problems) from None
+
+
+def flag(name: str) -> str:
+    """How an option or a setting is written on the command line."""
+    return f"--set {name}" if name in Settings.model_fields else f"--{name.replace('_', '-')}"
+
+
+def _flatten(source: BaseModel, where: Location | None) -> dict[str, Any]:
+    """What one source gives, with settings beside options and under our own names."""
+    found = _named(source)
+    found |= _named(found.pop("set")) if "set" in found else {}
+    own = {name: value for name, value in found.items() if name not in SYNONYMS}
+    translated = {}
+    for name, synonym in SYNONYMS.items():
+        if name in found and (value := synonym.convert(found[name])) is not None:
+            if own.get(synonym.ours, value) != value:
+                raise InputError(f"{name} contradicts {synonym.ours}", "They are one option: give one of them.", where)
+            translated[synonym.ours] = value
+    return own | translated
+
+
+def _named(model: BaseModel) -> dict[str, Any]:
+    return {name: value for name, value in model if name in model.model_fields_set}

@@ -1,0 +1,88 @@
+"""Option values, as text from a flag or as data from a file."""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, PositiveInt
+
+from autoshard_cli.errors import InputError
+from autoshard_cli.readers import limits
+from autoshard_cli.readers.complaints import as_validation_error
+from autoshard_cli.readers.expressions import evaluate_size
+from autoshard_cli.readers.units import parse_size
+
+
+def parsed(parse: Callable[[Any], Any], accepts: Any = ...) -> BeforeValidator:
+    """Run `parse` before validation. `accepts` is the type that the JSON Schema shows."""
+
+    def validate(value: Any) -> Any:
+        try:
+            return parse(value)
+        except InputError as error:
+            raise as_validation_error(error) from None
+
+    return BeforeValidator(validate) if accepts is ... else BeforeValidator(validate, json_schema_input_type=accepts)
+
+
+def word(value: Any) -> Any:
+    """A keyword in any letter case, or a whole number."""
+    if isinstance(value, bool):
+        return str(value).lower()  # else it would pass for 0 or 1
+    if not isinstance(value, str):
+        return value
+    text = value.strip().casefold()
+    return int(text) if re.fullmatch(r"[-+]?[0-9]{1,18}(_[0-9]{3}){0,5}", text) else text
+
+
+def pairs(items: Iterable[str], example: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for item in items:
+        key, _, value = (part.strip() for part in item.partition("="))
+        if not key or not value:
+            raise InputError(f"cannot read {item!r}", f"Write it like '{example}'.")
+        if found.setdefault(key, value) != value:
+            raise InputError(f"{key!r} is given as both {found[key]} and {value}")
+    return found
+
+
+def counts(value: Any) -> Any:
+    return value.split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value
+
+
+def device_counts(value: Any) -> Any:
+    if isinstance(value, str) and (grouped := re.fullmatch(r"\s*[0-9]{1,3},0[0-9]{2}\s*", value)):
+        raise InputError(f"{grouped[0].strip()!r} could be one count or two", "Write large numbers without commas.")
+    return counts(value)
+
+
+def mesh(value: Any) -> Any:
+    return counts(re.sub(r"[xX*\N{MULTIPLICATION SIGN}]", ",", value) if isinstance(value, str) else value)
+
+
+def recipe(value: Any) -> Any:
+    if isinstance(value, str):
+        value = pairs(re.split(r"\s*,\s*|(?<=\d)\s+", value.strip().casefold()), "dp=4,tp=8")
+    return {key: word(degree) for key, degree in value.items()} if isinstance(value, dict) else value
+
+
+def strategy(value: Any) -> Any:
+    """Lists, or text such as `((2, 1), (8,))`."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(re.sub(r",\s*\]", "]", value.replace("(", "[").replace(")", "]")))
+    except (ValueError, RecursionError):
+        raise InputError(f"cannot read {value!r}", "Write it like '((2, 1), (8,))'.") from None
+
+
+def memory(value: Any) -> Any:
+    return "none" if word(value) == "none" else parse_size(value)
+
+
+Word = BeforeValidator(word)
+Count = Annotated[PositiveInt, Field(le=limits.DIMENSION), Word]
+Devices = Annotated[PositiveInt, Field(le=limits.DEVICES), Word]
+Extent = Annotated[int, parsed(lambda value: evaluate_size(str(value), {}), int | str)]
+Size = Annotated[int, parsed(parse_size, int | str)]

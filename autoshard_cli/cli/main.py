@@ -1,0 +1,90 @@
+"""The `autoshard` command, and its exit codes."""
+
+import gc
+import io
+import os
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from autoshard_cli.cli import model_commands
+from autoshard_cli.errors import InputError, NoPlanFitsError
+from autoshard_cli.report.document import visible
+
+NO, BAD_INPUT, BUG, INTERRUPTED, CLOSED_PIPE = 1, 2, 3, 130, 141
+
+# Plain help, because rich's takes longer to import than all the rest.
+app = typer.Typer(
+    rich_markup_mode=None,
+    no_args_is_help=True,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command()(model_commands.plan)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"autoshard {version('autoshard')}")
+        raise typer.Exit
+
+
+@app.callback()
+def autoshard(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Plan how to shard a training graph over many devices, prove the plan by running it, and export it.
+
+    \b
+    Examples:
+      autoshard plan config.json --devices 64 -o plan.json
+      autoshard verify config.json --plan plan.json
+      autoshard export config.json --devices 64 --to megatron -o flags.sh
+
+    Exit codes: 0 done, 1 the answer is no, 2 bad input or usage, 3 a bug in autoshard.
+    """
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command line and return its exit code."""
+    try:
+        typer.main.get_command(app).main(list(arguments), prog_name="autoshard")
+    except SystemExit as stop:
+        # Typer turns a closed pipe into exit code 1, which here would mean "no".
+        return CLOSED_PIPE if isinstance(stop.__context__, BrokenPipeError) else int(stop.code or 0)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except InputError as error:
+        return _fail(str(error), BAD_INPUT)
+    except NoPlanFitsError as error:
+        return _fail(str(error), NO)
+    except OSError as error:
+        return _fail(f"{error.filename or 'autoshard'}: error: {error.strerror or error}", BAD_INPUT)
+    except MemoryError:
+        return _fail("error: this machine has too little memory for the job", BAD_INPUT)
+    except Exception as error:
+        if os.environ.get("AUTOSHARD_DEBUG"):
+            sys.excepthook(type(error), error, error.__traceback__)
+        return _fail(f"error: a bug in autoshard: {error!r}\n  Set AUTOSHARD_DEBUG=1 to see where, and report it.", BUG)
+    return 0
+
+
+def _fail(message: str, code: int) -> int:
+    print(*map(visible, message.split("\n")), sep="\n", file=sys.stderr)
+    return code
+
+
+def main() -> None:
+    # The arrays are small, so a BLAS thread pool only slows start-up; the collector mostly rescans live graphs.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(50_000, 20, 100)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    code = run(sys.argv[1:])
+    # Results are flushed as they are written. What remains failed to be, and Python would complain of it at exit.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    gc.freeze()
+    sys.exit(code)

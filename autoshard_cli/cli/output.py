@@ -1,0 +1,89 @@
+"""Where results go: standard output, or a file that appears whole or not at all."""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from autoshard_cli.cli.flags import FORMATS
+from autoshard_cli.errors import InputError, Location, did_you_mean
+from autoshard_cli.report.document import Report
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+_SUFFIXES = {".json": "json", ".html": "html", ".htm": "html", ".md": "markdown", ".markdown": "markdown"}
+_WIDTH = 100
+
+
+@dataclass(frozen=True)
+class Destination:
+    path: Path | None
+    format: str
+
+    @classmethod
+    def of(cls, output: str | None, format_name: str | None, *inputs: str | None) -> "Destination":
+        """Checked before the work starts, so that a long search does not end at a mistyped path."""
+        path = None if output in (None, "-") else Path(output or "")
+        if path and (os.path.isdir(path) or not os.path.isdir(path.parent)):  # noqa: PTH112 - never raises
+            cause = "it is a folder" if os.path.isdir(path) else "its folder does not exist"  # noqa: PTH112
+            raise InputError(f"cannot write the file: {cause}", None, Location(str(path)))
+        if path and any(each and os.path.realpath(each) == os.path.realpath(path) for each in inputs):
+            raise InputError("the output would overwrite an input", "Give -o another name.", Location(str(path)))
+        chosen = (format_name or _SUFFIXES.get(path.suffix.lower() if path else "", "table")).lower()
+        if chosen not in FORMATS:
+            raise InputError(
+                f"--format: unknown format {chosen!r}", did_you_mean(chosen, FORMATS) or f"Use {', '.join(FORMATS)}."
+            )
+        return cls(path, chosen)
+
+    def show(self, data: "BaseModel | Mapping[str, Any]", report: Callable[[], Report]) -> None:
+        """Write `data` as JSON, or the report in any other format."""
+        if self.format == "json":
+            from autoshard_cli.report.json_text import render_json
+
+            self.write(render_json(data))
+        elif self.format == "markdown":
+            from autoshard_cli.report.markdown import render_markdown
+
+            self.write(render_markdown(report()))
+        elif self.format == "html":
+            from autoshard_cli.report.html.page import render_html
+
+            self.write(render_html(report()))
+        else:
+            from autoshard_cli.report.terminal import render_terminal
+
+            width = _WIDTH if self.path else shutil.get_terminal_size((_WIDTH, 0)).columns
+            terminal = self.path is None and sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+            self.write(render_terminal(report(), width, colour=terminal and not os.environ.get("NO_COLOR")))
+
+    def write(self, text: str) -> None:
+        if self.path is None:
+            sys.stdout.write(text)
+            sys.stdout.flush()
+            return
+        try:
+            _write_whole(self.path, text.encode(errors="backslashreplace"))
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise InputError(f"cannot write the file: {error.strerror}", None, Location(str(self.path))) from None
+
+
+def _write_whole(path: Path, content: bytes) -> None:
+    if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
+        path.write_bytes(content)
+        return
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".autoshard-{os.urandom(6).hex()}.tmp")
+    try:
+        draft.write_bytes(content)
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)

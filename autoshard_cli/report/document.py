@@ -1,0 +1,79 @@
+"""What a report says, apart from how a terminal, Markdown or HTML shows it. All strings are plain text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Toned:
+    text: str
+    tone: Literal["good", "bad", "warning", "faint", "strong"]
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Bar:
+    share: float  # of the full length
+
+
+Cell = str | Toned | Bar
+
+
+@dataclass(frozen=True)
+class Table:
+    headings: Sequence[str]  # one that starts with ">" heads a column of figures, aligned on the right
+    rows: Sequence[Sequence[Cell]]
+
+    def shown(self, most_rows: int) -> "Shown":
+        """The first rows, without the columns that are empty in all of them."""
+        rows = self.rows[:most_rows]
+        kept = [column for column in range(len(self.headings)) if any(row[column] != "" for row in rows)]
+        hidden = len(self.rows) - len(rows)
+        return Shown(
+            [self.headings[column].removeprefix(">") for column in kept],
+            [self.headings[column].startswith(">") for column in kept],
+            [[row[column] for column in kept] for row in rows],
+            f"... and {hidden:,} more. --format json lists them all." if hidden else "",
+        )
+
+
+@dataclass(frozen=True)
+class Shown:
+    headings: list[str]
+    right: list[bool]
+    rows: list[list[Cell]]
+    remark: str
+
+
+@dataclass(frozen=True)
+class Facts:
+    rows: Sequence[tuple[str, str | Toned]]
+
+
+@dataclass(frozen=True)
+class Code:
+    """Lines to copy, which are never wrapped."""
+
+    lines: Sequence[str]
+
+
+Block = Table | Facts | Code | Toned | str
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: Sequence[Block]
+
+
+Report = Sequence[Section]
+"""The first section's title is the report's."""
+
+
+def visible(text: object) -> str:
+    """Text with control and invisible characters escaped, so that a name cannot move the cursor or break a row."""
+    plain = str(text)
+    return plain if plain.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in plain)

@@ -1,0 +1,90 @@
+"""Fold the rows of identical layers into one."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+from autoshard_cli.plan.schema import Plan, PlannedOp, PlannedParameter, Step
+from autoshard_cli.report import figures
+
+Item = TypeVar("Item")
+_NUMBER = re.compile(r"([0-9]{1,18})")
+
+
+def fold(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    """Items with equal keys together, in order of first appearance."""
+    groups: dict[Hashable, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def place(op: PlannedOp) -> Hashable:
+    """Equal for the operators that do one job in each of a run of identical layers."""
+    return op.name if op.layer is None else (op.layer[0], op.layer[2])
+
+
+def tensor_places(plan: Plan) -> dict[str, Hashable]:
+    """`place` for tensors: that of the producer, or else of the first consumer, with the slot."""
+    places: dict[str, Hashable] = {}
+    for op in plan.ops:
+        for slot, use in enumerate(op.inputs + op.outputs):
+            places.setdefault(use.tensor, (place(op), slot))
+    return places
+
+
+def fold_ops(ops: Iterable[PlannedOp]) -> list[list[PlannedOp]]:
+    def key(op: PlannedOp) -> Hashable:
+        return (place(op), op.pinned, repr((op.device_matrix, op.factors, op.strategy))) if op.layer else op.name
+
+    return fold(ops, key)
+
+
+def fold_parameters(plan: Plan) -> list[list[PlannedParameter]]:
+    places = tensor_places(plan)
+
+    def key(each: PlannedParameter) -> Hashable:
+        return places.get(each.name, each.name), each.zero, repr((each.slice, each.stored_slice, each.gradient_scale))
+
+    return fold(plan.parameters, key)
+
+
+def fold_steps(plan: Plan) -> list[list[Step]]:
+    places = {op.name: place(op) for op in plan.ops}
+    seen: Counter[Hashable] = Counter()
+
+    def key(step: Step) -> Hashable:
+        what = (
+            step.role,
+            step.kind,
+            step.reduce,
+            step.input,
+            step.bytes,
+            step.when,
+            *step.device_matrix,
+            -1,
+            *step.axes,
+        )
+        seen[step.op, what] += 1  # two like steps of one operator stay two rows
+        return places.get(step.op, step.op), what, seen[step.op, what]
+
+    return fold(plan.comm, key)
+
+
+def folded_name(names: Sequence[str]) -> str:
+    """One name for many: `layers.{0-31}.up`."""
+    distinct = list(dict.fromkeys(names))
+    if len(distinct) == 1:
+        return distinct[0]
+    pieces = [_NUMBER.split(name) for name in distinct]
+    if len({tuple(each[::2]) for each in pieces}) > 1:
+        return f"{distinct[0]} ... {distinct[-1]}"
+    return "".join(
+        column[0] if len(set(column)) == 1 else "{" + figures.runs(map(int, column)) + "}"
+        for column in zip(*pieces, strict=True)
+    )
+
+
+def copies(group: Sequence[object]) -> str:
+    return str(len(group)) if len(group) > 1 else ""

@@ -1,0 +1,185 @@
+"""A plan's report, section by section."""
+
+from collections.abc import Iterable, Sequence
+
+from autoshard_cli.plan.schema import Plan, PlannedOp, Step, TensorUse
+from autoshard_cli.report import figures
+from autoshard_cli.report.document import Bar, Block, Cell, Report, Section, Table, Toned
+from autoshard_cli.report.figures import counted, duration, percent, size
+from autoshard_cli.report.folding import (
+    copies,
+    fold,
+    fold_ops,
+    fold_parameters,
+    fold_steps,
+    folded_name,
+    tensor_places,
+)
+from autoshard_cli.report.summary import baselines, summary
+
+_ROLES = {"redistribution": "reshard"}
+
+
+def plan_report(plan: Plan) -> Report:
+    sections = [summary(plan), *([baselines(plan)] if plan.baselines else []), time(plan), memory(plan)]
+    sections += [strategies(plan), parameters(plan), communication(plan), live_at_peak(plan), loss(plan)]
+    return [section for section in sections if section.blocks]
+
+
+def _shares(parts: Iterable[tuple[str, float]], total: float, unit: type[int | float]) -> list[list[Cell]]:
+    show = size if unit is int else duration
+    return [[label(kind), show(part), percent(part / total), Bar(part / total)] for kind, part in parts if part > 0]
+
+
+def label(kind: str) -> str:
+    return kind.replace("_", " ")
+
+
+def time(plan: Plan) -> Section:
+    rows = _shares(plan.cost.time.items(), plan.cost.step_seconds, float)
+    return Section("Time of one step", [Table(["Spent on", ">Time", ">Share", ""], rows)] if rows else [])
+
+
+def memory(plan: Plan) -> Section:
+    stages = plan.cost.stages
+    if len(stages) == 1:
+        rows = _shares(stages[0].memory.items(), sum(stages[0].memory.values()), int)
+        return Section("Memory of one device", [Table(["Holds", ">Size", ">Share", ""], rows)])
+    kinds = list(dict.fromkeys(kind for stage in stages for kind, count in stage.memory.items() if count))
+    cells = [
+        [*(size(stage.memory.get(kind, 0)) for kind in kinds), size(sum(stage.memory.values()))] for stage in stages
+    ]
+    rows = [[figures.runs(same), *cells[same[0]]] for same in fold(range(len(stages)), lambda at: tuple(cells[at]))]
+    headings = ["Stage", *(f">{label(kind).capitalize()}" for kind in kinds), ">Total"]
+    return Section("Memory of one device, by stage", [Table(headings, rows)])
+
+
+def axes_of(entry: int | list[int]) -> list[int]:
+    """The axes that one entry of a tensor map names, major first."""
+    return entry if isinstance(entry, list) else [entry] if entry >= 0 else []
+
+
+def axis_names(op: PlannedOp) -> list[str | None]:
+    """What each axis of the device matrix cuts, from the left: a named dimension, else the rule's factor."""
+    named: dict[int, str] = {}
+    for use in (*reversed(op.inputs), *op.outputs):
+        named |= {
+            axis: name for entry, name in zip(use.map, use.dim_names, strict=False) if name for axis in axes_of(entry)
+        }
+    return [factor and named.get(len(op.factors) - 1 - at, factor) for at, factor in enumerate(op.factors)]
+
+
+def cuts(op: PlannedOp) -> str:
+    """`batch/4 heads/2`."""
+    counts: dict[str | None, tuple[str | None, int]] = {}
+    for factor, name, count in zip(op.factors, axis_names(op), op.device_matrix, strict=False):
+        if count > 1 and factor:
+            counts[factor] = (name, count * counts.get(factor, (name, 1))[1])
+    return " ".join(f"{name}/{count}" for name, count in counts.values()) or "none"
+
+
+def remarks(ops: Sequence[PlannedOp]) -> str:
+    op, recomputed = ops[0], sum(each.recomputed for each in ops)
+    said = {
+        "pinned": op.pinned,
+        f"repeated {op.repeated_calc}x": op.repeated_calc > 1,
+        "partial": any(use.partial for use in op.outputs),
+        "recomputed" if recomputed == len(ops) else f"{recomputed} recomputed": recomputed,
+    }
+    return ", ".join(remark for remark, holds in said.items() if holds)
+
+
+def stages_of(plan: Plan, stages: Iterable[int]) -> str:
+    return figures.runs(stages) if plan.schedule.stages > 1 else ""
+
+
+def strategies(plan: Plan) -> Section:
+    rows = [
+        [
+            folded_name([op.name for op in ops]),
+            ops[0].type,
+            stages_of(plan, (op.stage for op in ops)),
+            figures.strategy(ops[0].strategy),
+            " ".join(filter(None, [cuts(ops[0]), (remark := remarks(ops)) and f"({remark})"])),
+        ]
+        for ops in fold_ops(op for op in plan.ops if not op.constant)
+    ]
+    blocks: list[Block] = [Table(["Operator", "Type", "Stage", "Strategy", "Cuts"], rows)]
+    if constants := [op.name for op in plan.ops if op.constant]:
+        text = f"Every device computes {counted(len(constants), 'constant')} whole: {figures.names(constants, 3)}."
+        blocks.append(Toned(text, "faint"))
+    return Section("Strategies", blocks)
+
+
+def parameters(plan: Plan) -> Section:
+    rows = []
+    for group in fold_parameters(plan):
+        first = group[0]
+        stored = f"ZeRO {first.zero}" if first.zero else "" if first.trainable else "frozen"
+        if first.shard_size:
+            stored = f"{figures.product(first.stored_slice)}: {first.shard_size} shards, step {first.shard_step}"
+        shapes = [figures.product(first.shape), figures.product(first.slice)]
+        rows.append([folded_name([each.name for each in group]), *shapes, stored, size(first.memory_bytes)])
+    table = Table(["Parameter", "Shape", "Slice", "Stored", ">Memory each"], rows)
+    return Section("Parameters", [table] if rows else [])
+
+
+def collective(step: Step) -> str:
+    return step.kind + (f"({step.reduce})" if step.reduce not in (None, "sum") else "")
+
+
+def subject(steps: Sequence[Step]) -> str:
+    """The tensor that like steps move, and for a redistribution to whom."""
+    tensor, op = folded_name([step.tensor for step in steps]), folded_name([step.op for step in steps])
+    if steps[0].role != "redistribution" or steps[0].shared or op == tensor:
+        return tensor
+    scope = tensor.rpartition(".")[0] + "."
+    return f"{tensor} -> {op.removeprefix(scope)}"
+
+
+def members(plan: Plan, step: Step) -> str:
+    return figures.ranks(plan.groups.get(step.group, [])) if step.group else "local"
+
+
+def step_table(plan: Plan, folded: Iterable[Sequence[Step]]) -> Table:
+    rows = [
+        [
+            subject(steps),
+            copies(steps),
+            _ROLES.get(steps[0].role, steps[0].role),
+            collective(steps[0]),
+            size(steps[0].bytes) if steps[0].bytes else "",
+            duration(max(step.seconds for step in steps)) if steps[0].seconds else "",
+            members(plan, steps[0]),
+        ]
+        for steps in folded
+    ]
+    return Table(["Tensor", ">Times", "Role", "Step", ">Size", ">Time", "Ranks"], rows)
+
+
+def communication(plan: Plan) -> Section:
+    if not plan.comm:
+        return Section("Communication", ["None."])
+    place = " or, on other stages, the rank in its place" if plan.schedule.stages > 1 else ""
+    note = f"Groups are those of rank {plan.rank}{place}. A time is of one step and its backward, before overlap."
+    return Section("Communication", [step_table(plan, fold_steps(plan)), Toned(note, "faint")])
+
+
+def live_at_peak(plan: Plan) -> Section:
+    places = tensor_places(plan)
+    live = [folded_name(group) for group in fold(plan.cost.live_at_peak, lambda name: places.get(name, name))]
+    return Section("Live at the memory peak", [figures.names(live, 24)] if live else [])
+
+
+def loss(plan: Plan) -> Section:
+    if plan.loss is None:
+        return Section("Loss", [])
+    return Section(
+        "Loss", [f"{plan.loss.tensor}: loss divisor {plan.loss.divisor}, by which each device divides its gradient."]
+    )
+
+
+def dimensions(use: TensorUse) -> str:
+    return ", ".join(
+        f"{name}={extent}" if name else str(extent) for name, extent in zip(use.dim_names, use.shape, strict=False)
+    )

@@ -1,0 +1,154 @@
+"""The top of a plan's report: what was chosen, what it costs, and what to beware of."""
+
+import json
+from collections.abc import Iterator
+
+from autoshard_cli.plan.schema import Baseline, Plan
+from autoshard_cli.report import figures
+from autoshard_cli.report.document import Bar, Block, Cell, Code, Facts, Section, Table, Toned
+from autoshard_cli.report.figures import counted, duration, percent, size
+from autoshard_cli.report.folding import fold, fold_parameters, folded_name
+
+_SAME = 1e-9
+
+
+def summary(plan: Plan) -> Section:
+    title = f"Plan for {plan.model.name} on {counted(plan.devices, 'device')}"
+    return Section(title, [Facts([fact for fact in _facts(plan) if fact[1]]), *_cautions(plan)])
+
+
+def _facts(plan: Plan) -> Iterator[tuple[str, str | Toned]]:
+    model, cost, hardware = plan.model, plan.cost, plan.hardware
+    yield "Mesh", mesh_text(plan)
+    yield "Schedule", schedule_text(plan)
+    yield "Recipe", _recipe(plan)
+    yield "Step time", Toned(", ".join([duration(cost.step_seconds), *_rates(plan)]), "strong")
+    yield "Memory", _memory(plan)
+    yield "Gain", ", ".join(_gain(plan, baseline) for baseline in plan.baselines)
+    gap = f"within {percent(cost.gap).lstrip('<')} of the best" if cost.gap > _SAME else "0%, proven best"
+    yield "Gap", f"{gap} among: {plan.space}"
+    if plan.origin.options.cost_model == "bytes":
+        yield "Objective", f"{cost.objective:,.0f} in MindSpore's byte cost"
+    levels = ", ".join(f"{name} of {count}" for name, count in hardware.levels)
+    device = "" if hardware.device == hardware.topology else f" with {hardware.device} devices"
+    yield "Hardware", f"assumed {hardware.topology}{device} ({levels})"
+    parameters = f"{model.parameters:,} parameter{'s' * (model.parameters != 1)}"
+    yield "Model", f"{counted(model.operators, 'operator')}, {parameters}, {figures.flops(model.forward_flops)} forward"
+    yield "Sizes", " ".join(f"{name}={extent}" for name, extent in model.dims.items())
+    yield from (("Note", note) for note in model.notes)
+
+
+def mesh_text(plan: Plan) -> str:
+    mesh, stages = plan.schedule.mesh, plan.schedule.stages
+    text = "each operator has its own device matrix" if mesh is None else figures.product(mesh or [1])
+    return text + (f" in each of {stages} pipeline stages" if stages > 1 else "")
+
+
+def schedule_text(plan: Plan) -> str:
+    schedule = plan.schedule
+    passes = counted(schedule.microbatches, "microbatch", "microbatches")
+    parts = [plan.origin.options.phase]
+    if schedule.microbatches > 1:
+        parts.append(passes + (f" of {schedule.microbatch} per replica" if schedule.microbatch else ""))
+    if schedule.interleave > 1:
+        parts.append(f"{schedule.interleave} interleaved chunks per stage")
+    if schedule.recompute != "none":
+        layers = f" of {counted(schedule.recomputed_layers, 'layer')}" if schedule.recomputed_layers else ""
+        parts.append(f"{schedule.recompute} recomputation{layers}")
+    if levels := sorted({each.zero for each in plan.parameters if each.trainable} - {0}):
+        parts.append(f"ZeRO {' and '.join(map(str, levels))}")
+    if any(each.shard_size for each in plan.parameters):
+        parts.append("optimizer sharding")
+    return ", ".join(parts)
+
+
+def _recipe(plan: Plan) -> str:
+    if plan.recipe is None:
+        return ""
+    times = [each.step_seconds for each in plan.baselines if each.recipe == plan.recipe]
+    same = plan.origin.options.recipe or any(abs(time / plan.cost.step_seconds - 1) < _SAME for time in times if time)
+    return f"this plan is {'' if same else 'within 1% of '}the plain recipe {plan.recipe}"
+
+
+def _rates(plan: Plan) -> Iterator[str]:
+    cost = plan.cost
+    if cost.tokens_per_second:
+        yield f"{figures.amount(cost.tokens_per_second)} tokens/s"
+    elif cost.samples_per_second:
+        yield f"{figures.amount(cost.samples_per_second)} samples/s"
+    if cost.mfu:
+        yield f"MFU {percent(cost.mfu)}"
+
+
+def fits(plan: Plan) -> bool:
+    return plan.cost.memory_limit is None or plan.cost.memory_bytes <= plan.cost.memory_limit
+
+
+def _memory(plan: Plan) -> str | Toned:
+    used, limit = plan.cost.memory_bytes, plan.cost.memory_limit
+    if not limit:
+        return f"{size(used)} per device, with no limit"
+    text = f"{size(used)} of {size(limit)} per device ({percent(used / limit)})"
+    return text if fits(plan) else Toned(f"{text}: does not fit", "bad")
+
+
+def _slowdown(plan: Plan, baseline: Baseline) -> float:
+    return baseline.step_seconds / plan.cost.step_seconds if plan.cost.step_seconds else 1.0
+
+
+def _gain(plan: Plan, baseline: Baseline) -> str:
+    if not baseline.fits:
+        return f"{baseline.name} does not fit"
+    return f"{_slowdown(plan, baseline):.2f}x over {baseline.name}"
+
+
+def _cautions(plan: Plan) -> Iterator[Block]:
+    if plan.model.opaque:
+        listed = set(plan.model.opaque)
+        opaque = [op for op in plan.ops if op.name in listed or op.type in listed]
+        yield Toned(
+            f"Kept whole on every device, for want of a rule: {figures.names(plan.model.opaque)}. To let them be cut, "
+            "run `autoshard import`, and add this to that file, naming alike the dimensions that are cut together:",
+            "warning",
+        )
+        yield Code(["rules:", *(f"  {_rule_entry(plan, group[0].name)}" for group in fold(opaque, lambda op: op.type))])
+    scaled = [group for group in fold_parameters(plan) if abs(group[0].gradient_scale - 1) > _SAME]
+    for groups in fold(scaled, lambda group: group[0].gradient_scale):
+        names = figures.names([folded_name([each.name for each in group]) for group in groups])
+        yield Toned(f"Gradient scale {groups[0][0].gradient_scale:g}, not 1, for {names}.", "warning")
+    if own := [op.name for op in plan.ops if op.keeps_own_result]:
+        yield Toned(
+            f"Each device keeps its own result of {figures.names(own)}: cross_batch skips the reduction.", "warning"
+        )
+
+
+def _rule_entry(plan: Plan, name: str) -> str:
+    """A rule to start from, in which tensors of one shape are cut alike."""
+    op = next(op for op in plan.ops if op.name == name)
+    shapes = list(dict.fromkeys(tuple(use.shape) for use in op.inputs + op.outputs))
+
+    def tensor(shape: list[int]) -> str:
+        letter = chr(ord("a") + shapes.index(tuple(shape)) % 26)
+        return " ".join(f"{letter}{dim}^" for dim in range(len(shape))) or "()"
+
+    inputs, outputs = (", ".join(tensor(use.shape) for use in side) for side in (op.inputs, op.outputs))
+    return f'{json.dumps(op.type, ensure_ascii=False)}: "{inputs} -> {outputs}"  # drop ^ where a cut is safe'
+
+
+def baselines(plan: Plan) -> Section:
+    own = Baseline(
+        name="this plan", step_seconds=plan.cost.step_seconds, memory_bytes=plan.cost.memory_bytes, fits=fits(plan)
+    )
+    slowest = max(each.step_seconds for each in (own, *plan.baselines)) or 1
+    rows: list[list[Cell]] = [
+        [
+            Toned(each.name, "strong") if each is own else each.name,
+            str(each.recipe) if each.recipe and str(each.recipe) not in each.name else "",
+            duration(each.step_seconds),
+            Bar(each.step_seconds / slowest),
+            size(each.memory_bytes),
+            Toned("yes", "good") if each.fits else Toned("no", "bad"),
+        ]
+        for each in (own, *plan.baselines)
+    ]
+    return Section("Baselines", [Table(["Plan", "Recipe", ">Step time", "", ">Memory", "Fits"], rows)])
