@@ -39,9 +39,9 @@ def complaints(error: ValidationError, model: type[BaseModel], data: Any) -> Ite
     """One complaint for each wrong value, although pydantic makes one for each member of a union."""
     by_value: dict[tuple[Steps, object], list[ErrorDetails]] = {}
     for details in error.errors(include_url=False):
-        absent = details["type"] == "missing"
-        steps = _steps_in(data, details["loc"][: -1 if absent else None])
-        by_value.setdefault((steps, details["loc"][-1] if absent else None), []).append(details)
+        is_absent = details["type"] == "missing"
+        steps = _steps_in(data, details["loc"][: -1 if is_absent else None])
+        by_value.setdefault((steps, details["loc"][-1] if is_absent else None), []).append(details)
     entered = {steps[:n] for steps, absent in by_value for n in range(len(steps) + (absent is not None))}
     for (steps, absent), errors in by_value.items():
         if absent is not None:

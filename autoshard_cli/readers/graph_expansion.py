@@ -56,7 +56,7 @@ class Expansion:
 
     def expand(self, copy: Copy) -> None:
         for name, source in copy.scope.sources.items():
-            self._made[copy.prefix + name] = (source and self._source(copy, name, source),)
+            self._made[copy.prefix + name] = (self._source(copy, name, source) if source else None,)
         for each in copy.scope.steps:
             inputs = [self.resolve(copy, name, each.at, "inputs", slot) for slot, name in enumerate(each.step.inputs)]
             outputs: Tensors = ()

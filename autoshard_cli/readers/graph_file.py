@@ -106,7 +106,8 @@ def _solve_dims(document: Document, file: GraphFile, overrides: Mapping[str, int
 def _check_expanded_size(document: Document, top: CheckedScope, blocks: Mapping[str, CheckedScope]) -> None:
     """Count before expanding, so that a few nested repeats cannot take the machine."""
     uses = {
-        name: [each.step.block for each in scope.steps if each.step.block in blocks] for name, scope in blocks.items()
+        name: [used for each in scope.steps if (used := each.step.block or "") in blocks]
+        for name, scope in blocks.items()
     }
     order, cycles = dependency_order(uses)
     for cycle in cycles:

@@ -17,6 +17,7 @@ class FileLimits:
 FILE = FileLimits()
 OPERATORS = 1_000_000  # with blocks expanded; parameters and copies of blocks have the same limit
 OPERANDS = 16_000_000  # inputs and attribute values, with blocks expanded
+CONFIG_LAYERS = 10_000
 BLOCK_NESTING = 32
 NAME_LENGTH = 1_000
 EXPRESSION_LENGTH = 200

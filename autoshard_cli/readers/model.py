@@ -30,4 +30,12 @@ def read_model(source: str, dims: Mapping[str, int], dtype: str | None) -> Graph
     elif suffix in _WEIGHT_SUFFIXES:
         fix = "Give the model's config.json, a torch.export archive (.pt2), an ONNX file or a graph file."
         raise InputError(f"a {suffix} file holds weights, not a graph", fix, Location(source))
-    return read_graph(Document.open(source), dims, dtype)
+    document = Document.open(source)
+    if isinstance(document.data, dict) and "model_type" in document.data:
+        from autoshard_cli.readers.hugging_face.config import read_config
+
+        return read_config(document, dims, dtype)
+    if isinstance(document.data, dict) and "ops" not in document.data and Path(source).name == "config.json":
+        fix = 'A Hugging Face config names its family there, as in "model_type": "llama".'
+        raise InputError("missing key 'model_type'", fix, document.where())
+    return read_graph(document, dims, dtype)

@@ -65,7 +65,7 @@ def read_topology(source: str | None, devices: int | None) -> Topology:
     if devices is not None and not 1 <= devices <= limits.DEVICES:
         raise InputError(f"--devices must be from 1 to the limit of {limits.DEVICES:,}, not {devices}")
     source = DEFAULT_PRESET if source is None else source
-    is_path = os.path.exists(source) or Path(source).suffix or Path(source).name != source  # noqa: PTH110 - never raises
+    is_path = os.path.exists(source) or "." in source or Path(source).name != source  # noqa: PTH110 - never raises
     if source.casefold() in _catalogue().presets or not is_path:
         return _from_preset(source, devices)
     return _from_file(Document.open(source), devices)

@@ -21,7 +21,7 @@ _BIT_RATES = {
     for per in ("/s", "/sec", "ps")
 }
 _FLOPS = {prefix + unit: scale for prefix, scale in _DECIMAL.items() for unit in ("flop/s", "flops", "flop", "flops/s")}
-_SECONDS = {
+_SECONDS: dict[str, Fraction | int] = {
     "ns": Fraction(1, 10**9), "us": Fraction(1, 10**6), "\N{GREEK SMALL LETTER MU}s": Fraction(1, 10**6),
     "usec": Fraction(1, 10**6), "ms": Fraction(1, 1000), "msec": Fraction(1, 1000), "s": 1, "sec": 1, "min": 60, "": 1,
 }  # fmt: skip
