@@ -33,7 +33,7 @@ def _checked(value: Any, is_valid: bool) -> Any:
 
 
 def _integer(least: float = -math.inf) -> Reader:
-    return lambda v: int(_checked(v, isinstance(v, Integral) and not isinstance(v, bool) and least <= v < 2**63))
+    return lambda v: int(_checked(v, isinstance(v, Integral) and not isinstance(v, bool) and least <= int(v) < 2**63))
 
 
 def _scalar(value: Any) -> bool | int | float:

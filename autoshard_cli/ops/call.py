@@ -46,7 +46,11 @@ class Talk:
     differentiable: bool = True
 
     def bound(self, binding: Binding) -> Exchange:
-        return Exchange(**vars(self) | {"over": binding.indices(self.over), "payload": binding.dims(self.payload)})
+        fields: dict[str, Any] = vars(self) | {
+            "over": binding.indices(self.over),
+            "payload": binding.dims(self.payload),
+        }
+        return Exchange(**fields)
 
 
 @dataclass(frozen=True)

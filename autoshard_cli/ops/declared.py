@@ -58,8 +58,7 @@ def _borrow(own: Definition, model: Definition) -> Definition:
         theirs, _ = apply(model, call.shapes, call.dtypes, call.attrs, call.float_dtype)
         ours, wanted = ([list(shape) for shape in each.output_shapes] for each in (declared, theirs))
         require(ours == wanted, f"its rule gives the shapes {ours}, but {model.name} gives {wanted}")
-        # The borrowed kernel checks shapes against its attributes, so no size may shrink where it has any.
-        rigid = any(factor.rigid for factor in theirs.factors) or not _is_shape_free(theirs)
+        rigid = not _shrinks_with(theirs, declared)
         factors = tuple(replace(factor, rigid=factor.rigid or rigid) for factor in declared.factors)
         return replace(declared, factors=factors, dtypes=theirs.dtypes, differentiable=theirs.differentiable)
 
@@ -72,9 +71,13 @@ def _borrow(own: Definition, model: Definition) -> Definition:
     return replace(own, family=model.family, rule=rule, kernel=kernel, kinds=model.kinds)
 
 
-def _is_shape_free(rule: Rule) -> bool:
-    """Whether the inputs' extents alone give every factor's size."""
-    return len({dim for dims in rule.inputs for dim in dims if len(dim) == 1}) == len(rule.factors)
+def _shrinks_with(theirs: Rule, declared: Rule) -> bool:
+    """Whether the built-in accepts any sizes that the declared rule does."""
+    their_dims, our_dims = ([dim for dims in rule.inputs + rule.outputs for dim in dims] for rule in (theirs, declared))
+    given = {dim for dims in theirs.inputs for dim in dims}
+    is_plain = all(not factor.rigid and (at,) in given for at, factor in enumerate(theirs.factors))
+    is_tied_alike = len(set(zip(their_dims, our_dims, strict=True))) == len(set(their_dims))
+    return is_plain and is_tied_alike and all(len(dim) < 2 for dim in their_dims)
 
 
 def opaque(

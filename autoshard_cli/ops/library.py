@@ -8,17 +8,23 @@ from autoshard_cli.ops import (  # noqa: F401 - importing a family registers its
     activation,
     arithmetic,
     attention,
+    conv,
     dropout,
+    experts,
     gather,
     loss,
     matmul,
     norm,
+    pool,
     reduce,
     reshape,
+    scatter,
+    selection,
     shape,
     slicing,
     softmax,
     source,
+    sparse_attention,
 )
 from autoshard_cli.ops.attributes import read_attributes
 from autoshard_cli.ops.call import Call

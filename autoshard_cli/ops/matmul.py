@@ -116,11 +116,11 @@ _FLAGS = dict.fromkeys(["transpose_a", "transpose_b", "forward_reduce_scatter"],
 
 define(
     "MatMul", "matmul", _matmul, _matmul_kernel,
-    on("12 4, 4 6"), on("6 4, 12 6", transpose_a=True, transpose_b=True), variadic=False, **_FLAGS,
+    on("12 4, 4 6"), on("6 4, 12 6", transpose_a=True, transpose_b=True), **_FLAGS,
 )  # fmt: skip
 define(
     "BatchMatMul", "matmul", _matmul, _matmul_kernel,
-    on("6 4 6, 6 6 4"), on("2 1 3 4, 6 2 4", transpose_b=True), on("6 2 4, 4 3"), variadic=False, **_FLAGS,
+    on("6 4 6, 6 6 4"), on("2 1 3 4, 6 2 4", transpose_b=True), on("6 2 4, 4 3"), **_FLAGS,
 )  # fmt: skip
 define(
     "Dense", "matmul", _dense, _dense_kernel,

@@ -54,15 +54,14 @@ def define(
     family: str,
     rule: RuleFunction,
     kernel: Kernel,
-    example: Example,
     /,
-    *more: Example,
-    variadic: bool = False,
+    *examples: Example,
+    variadic: Any = False,
     **kinds: Kind,
 ) -> None:
     """Register a type. Unless it is variadic, it takes as few and as many inputs as its examples do."""
     assert name.casefold() not in BUILT_IN, f"{name} is defined twice"
-    examples = (example, *more)
+    assert examples, f"{name} needs an example, which the tests run under every strategy"
     counts = [len(each.shapes) for each in examples]
     arity = (1, None) if variadic else (min(counts), max(counts))
     BUILT_IN[name.casefold()] = Definition(name, family, rule, kernel, kinds, examples=examples, arity=arity)

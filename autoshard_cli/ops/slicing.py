@@ -171,6 +171,6 @@ define(
     on("12 6", begin=[0, 1], end=[12, 6], strides=[1, 2]),
     on("3 12 4", begin=[-1, 0, 0, 0], end=[0, 0, 0, 0], strides=[1, 1, 1, -1], shrink_axis_mask=1, ellipsis_mask=2,
        new_axis_mask=4, begin_mask=8, end_mask=8),
-    begin=INTEGERS, end=INTEGERS, strides=INTEGERS(None), variadic=False, **_MASKS,
+    begin=INTEGERS, end=INTEGERS, strides=INTEGERS(None), **_MASKS,
 )  # fmt: skip
 define("Pad", "shape", _pad, _pad_kernel, on("12 3", paddings=[[0, 0], [1, 2]]), paddings=MARGINS, value=SCALAR(0))

@@ -1,4 +1,4 @@
-"""Operators without inputs. A strategy for one describes its output."""
+"""Operators that bring values into a graph. A strategy for one without inputs describes its output."""
 
 import math
 from collections.abc import Sequence
@@ -7,9 +7,10 @@ from typing import Any
 from autoshard_cli.ops.arrays import conform, positions, uniform
 from autoshard_cli.ops.attributes import DTYPE, DTYPES, INTEGER, NESTED, NUMBER, SCALAR, SHAPE, SHAPES
 from autoshard_cli.ops.call import Call, names, require, words
+from autoshard_cli.ops.dtypes import is_float
 from autoshard_cli.ops.kernel import Array, Shard, np
 from autoshard_cli.ops.registry import define, on
-from autoshard_cli.ops.rule import Rule
+from autoshard_cli.ops.rule import Dims, Rule
 
 
 def _source(call: Call, shape: Sequence[int], values: Sequence[Any], mark: str = "", random: bool = False) -> Rule:
@@ -66,11 +67,16 @@ def _get_next(call: Call) -> Rule:
 
 
 def _get_next_kernel(shard: Shard) -> tuple[Array, ...]:
-    draws = zip(shard.rule.outputs, shard.rule.dtypes, strict=True)
-    scales = {dtype: 2**20 if "int" in dtype else 2 for dtype in shard.rule.dtypes}
-    return tuple(
-        conform(np.trunc(u) if t == "bool" else u, t) for d, t in draws for u in [uniform(shard, d) * scales[t]]
-    )
+    def draw(dims: Dims, dtype: str) -> Array:
+        unit = uniform(shard, dims)
+        return unit < 0.5 if dtype == "bool" else conform(unit if is_float(dtype) else unit * 2**20, dtype)
+
+    return tuple(map(draw, shard.rule.outputs, shard.rule.dtypes))
+
+
+def _virtual_dataset(call: Call) -> Rule:
+    tensors = ", ".join(words(["b"], names(len(shape) - 1, f"t{slot}d")) for slot, shape in enumerate(call.shapes))
+    return call.rule(f"{tensors} -> {tensors}", dtypes=call.dtypes, view=len(call.shapes) == 1)
 
 
 define(
@@ -93,3 +99,4 @@ define(
     "GetNext", "source", _get_next, _get_next_kernel, on("", shapes=[[12, 4], [12]], types=["float32", "int32"]),
     shapes=SHAPES, types=DTYPES,
 )  # fmt: skip
+define("VirtualDataset", "source", _virtual_dataset, lambda _, *batch: batch, on("12 4, 12:int32"), variadic=True)
