@@ -1,0 +1,98 @@
+"""Choose what to run: the most faithful form of the graph and plan that fits in time and memory."""
+
+from collections.abc import Iterator
+from math import prod
+from typing import NamedTuple
+
+from autoshard_cli.errors import InputError
+from autoshard_cli.graph.model import Graph
+from autoshard_cli.plan.schema import Plan
+from autoshard_cli.verify.program import Program, count
+from autoshard_cli.verify.reductions import finest_axes, with_axes, with_passes, without_repeats
+from autoshard_cli.verify.twin import Sizes, every_cut, primes
+
+_PRODUCTS_PER_ELEMENT = 200  # that take as long as holding and comparing one element
+
+
+class Budget(NamedTuple):
+    calls: int = 150_000  # of kernels, in the forward direction
+    elements: int = 80_000_000  # held by all devices together
+    easy_calls: int = 20_000  # up to these, nothing is made smaller than it need be
+    easy_elements: int = 4_000_000
+
+
+class Trial(NamedTuple):
+    graph: Graph
+    program: Program
+    shrunken: bool
+    reductions: tuple[str, ...]  # sentences
+
+
+def choose_trial(graph: Graph, program: Program, plan: Plan, budget: Budget) -> Trial:
+    if _calls(program) <= budget.easy_calls and _elements(graph, program) <= budget.easy_elements:
+        return Trial(graph, program, False, ())
+    sizes, least = None, None
+    for smaller, reduced, reductions in _ever_smaller(graph, program, plan, budget):
+        if _calls(reduced) > budget.calls:
+            continue
+        sizes = sizes if sizes and sizes.graph is smaller else Sizes(smaller)
+        for smallest_slice, limit in ((2, budget.easy_elements), (1, budget.elements)):
+            if twin := sizes.twin(reduced, smallest_slice):
+                least = _elements(twin, reduced)
+                if least <= limit:
+                    shrunken = any(tensor.shape != graph.tensors[name].shape for name, tensor in twin.tensors.items())
+                    return Trial(twin, reduced, shrunken, reductions)
+    if least is None:
+        need = f"{_calls(reduced):,} kernel calls, and the limit is {budget.calls:,}"
+    else:
+        need = f"{least:,} elements, and the limit is {budget.elements:,}"
+    raise InputError(
+        f"the plan is too large to verify: its smallest twin needs {need}",
+        "Its groups and slice shapes are consistent. To compare values, use fewer devices or smaller --dim sizes.",
+    )
+
+
+def _ever_smaller(
+    graph: Graph, program: Program, plan: Plan, budget: Budget
+) -> Iterator[tuple[Graph, Program, tuple[str, ...]]]:
+    said: tuple[str, ...] = ()
+    if len(primes(program.passes)) > 1:
+        if _calls(program) <= budget.easy_calls:
+            yield graph, program, said
+        said += (f"Only {primes(program.passes)[0]} of the {program.passes:,} microbatches were run.",)
+        program = with_passes(program, primes(program.passes)[0])
+    yield graph, program, said
+
+    graph, program, kept, layers = without_repeats(graph, program, plan)
+    if kept < layers:
+        said += (
+            f"Only {kept} of the {layers} repeated layers were run. Each of the others has the same operators, "
+            "layouts and steps as the layer before it.",
+        )
+        yield graph, program, said
+
+    sizes = {axis: axis.size for axis in finest_axes(program)}
+    before = "x".join(str(size) for size in reversed(sizes.values()))
+    for axis in sorted(sizes, key=lambda axis: (axis.size, axis.stride), reverse=True):
+        if len(primes(axis.size)) > 1:
+            sizes[axis] = primes(axis.size)[0]
+            after = "x".join(str(size) for size in reversed(sizes.values()))
+            shortened = f"Only {after} of each stage's {before} devices were run, so some groups were smaller."
+            yield graph, with_axes(graph, program, sizes), (*said, shortened)
+
+
+def _calls(program: Program) -> int:
+    return program.lanes * sum(not task.constant for task in program.tasks.values())
+
+
+def _elements(graph: Graph, program: Program) -> int:
+    """What all lanes hold, with arithmetic counted as the elements that would take as long."""
+    held = sum(graph.tensors[name].elements // prod(cuts) for name, cuts in every_cut(graph, program))
+    for op in graph.ops:
+        if work := op.rule.work:
+            cuts = program.tasks[op.name].factors
+            local = {factor: op.rule.factors[factor].size // count(cuts[factor]) for factor in work.factors}
+            held += prod(local.values()) // _PRODUCTS_PER_ELEMENT
+            if work.unit == "attention":  # its scores
+                held += prod(size for factor, size in local.items() if factor not in op.rule.inputs[0][-1])
+    return held * program.lanes

@@ -1,0 +1,152 @@
+"""Draw inputs and parameters under which a mistake shows: no NaN, no overflow, and no signal that dies out."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy
+
+from autoshard_cli.graph.model import Graph, Op
+from autoshard_cli.ops.dtypes import is_float
+from autoshard_cli.ops.kernel import Array, Kernel, Shard, np
+from autoshard_cli.verify.calculus import linearise, slots_among
+from autoshard_cli.verify.reference import run_whole, widened
+from autoshard_cli.verify.stand_in import stand_in
+
+HUGE = 1e6
+_TINY = 1e-7
+_CENTRES = (0.5, 1.5)  # within 0.4 of one of these, every elementary function is defined and has a slope
+
+
+class Draw(NamedTuple):
+    graph: Graph  # in which some operators first squeeze their inputs
+    values: dict[str, Array]  # of every tensor, on one device
+    squeezed: list[str]
+
+
+def draw(graph: Graph, trained: bool, seed: int = 0) -> Draw:
+    drawer = _Drawer(graph, graph.differentiated if trained else frozenset(), numpy.random.default_rng(seed))
+    ops = tuple(map(drawer.run, graph.ops))
+    squeezed = [op.name for op, original in zip(ops, graph.ops, strict=True) if op is not original]
+    return Draw(replace(graph, ops=ops), drawer.values, squeezed)
+
+
+class _Drawer:
+    def __init__(self, graph: Graph, differentiated: frozenset[str], random: numpy.random.Generator) -> None:
+        self.graph, self.differentiated, self.random = graph, differentiated, random
+        self.values: dict[str, Array] = {}
+        self.ops: list[Op] = []
+        self.settled: set[str] = set()  # parameters that no operator may rescale any more
+        self.index_range = max([1000, *(2 * extent for tensor in graph.tensors.values() for extent in tensor.shape)])
+
+    def run(self, op: Op) -> Op:
+        """Draw what the operator reads first, and compute it. It comes back changed if it needed a squeeze."""
+        for name in op.inputs:
+            if name not in self.values:
+                self.values[name] = self._fresh(name)
+        if len(op.inputs) > 1:
+            for name in op.inputs:
+                self._calibrate(op, name)
+        chosen, outputs = op, self._outputs(op)
+        # A linear operator may be given one microbatch's term of a sum, which a squeeze would spoil.
+        if not op.rule.linear and not self._is_healthy(op, outputs):
+            for centre in _CENTRES:
+                kernel = partial(_squeezed, op.definition.kernel or stand_in, centre)
+                other = replace(op, definition=replace(op.definition, kernel=kernel))
+                if self._is_healthy(other, results := self._outputs(other)):
+                    chosen, outputs = other, results
+                    break
+        self.values.update(zip(op.outputs, outputs, strict=True))
+        self.ops.append(chosen)
+        return chosen
+
+    def _outputs(self, op: Op) -> tuple[Array, ...]:
+        return run_whole(op, [self.values[name] for name in op.inputs])
+
+    def _fresh(self, name: str) -> Array:
+        tensor = self.graph.tensors[name]
+        if is_float(tensor.dtype):
+            gain = name in self.graph.parameters and len(tensor.shape) < 2
+            return self.random.uniform(0.7, 1.3, tensor.shape) if gain else self.random.normal(size=tensor.shape)
+        if tensor.dtype == "bool" or not self._is_index(name):
+            return widened(numpy.asarray(self.random.random(tensor.shape) < 0.7), tensor.dtype)
+        return self.random.integers(self.index_range, size=tensor.shape)
+
+    def _is_index(self, name: str) -> bool:
+        """False for a mask: integers that only ever become floats or truth values, one for one."""
+        reached = [name]
+        for each in reached:
+            if each in self.graph.outputs:
+                return True
+            for position, _ in self.graph.consumers[each]:
+                op = self.graph.ops[position]
+                whole = [o for o in op.outputs if self.graph.tensors[o].dtype.startswith(("int", "uint"))]
+                reached += [output for output in whole if output not in reached]
+                if not whole and (len(op.inputs) > 1 or op.rule.outputs != op.rule.inputs):
+                    return True
+        return False
+
+    def _calibrate(self, op: Op, operand: str) -> None:
+        """Scale a weight so that its product has a spread of 1, and make a vector a small offset if it is one."""
+        chain = list(self._chain(operand))
+        name = chain[0].inputs[0] if chain else operand
+        if name not in self.graph.parameters or name in self.settled or not is_float(self.graph.tensors[name].dtype):
+            return
+        self.settled.add(name)
+        value = self.values[name]
+        if any(len(self.graph.consumers[each.inputs[0]]) > 1 for each in chain) or self._was_read(operand, op):
+            return
+        before = _spread(self._outputs(op)[0])
+        if value.ndim < 2:
+            self._set(name, self.random.normal(0, 0.1, value.shape), chain)
+            after = self._outputs(op)[0]
+            if not (numpy.isfinite(after).all() and (0.5 * before < _spread(after) < 2 * before or before == 0)):
+                self._set(name, value, chain)
+        elif op.rule.work and 1 / HUGE < before < HUGE:
+            self._set(name, value / before, chain)
+
+    def _chain(self, name: str) -> Iterator[Op]:
+        """The operators of one input that lead to a tensor, such as a weight's Cast and Transpose."""
+        chain = []
+        while name in self.graph.producers and len((op := self.ops[self.graph.producers[name][0]]).inputs) == 1:
+            chain.append(op)
+            name = op.inputs[0]
+            if not op.rule.linear:
+                break
+        return reversed(chain) if all(op.rule.linear for op in chain) else iter(())
+
+    def _was_read(self, name: str, op: Op) -> bool:
+        return self.graph.ops[self.graph.consumers[name][0][0]] is not op
+
+    def _set(self, name: str, value: Array, chain: Sequence[Op]) -> None:
+        self.values[name] = value
+        for op in chain:
+            self.values.update(zip(op.outputs, self._outputs(op), strict=True))
+
+    def _is_healthy(self, op: Op, outputs: tuple[Array, ...]) -> bool:
+        inputs = [self.values[name] for name in op.inputs]
+        masked = any(numpy.any(value < -HUGE) for value in inputs)
+        for value in outputs:
+            if value.dtype == float and not (numpy.all(value < HUGE) and (masked or numpy.all(value > -HUGE))):
+                return False
+        slots, ends = slots_among(op.inputs, self.differentiated), slots_among(op.outputs, self.differentiated)
+        if not slots or not ends:
+            return True
+        pull_back = linearise(partial(run_whole, op), inputs, slots, ends)
+        slopes = pull_back({end: self.random.normal(size=outputs[end].shape) for end in ends})
+        steepest = numpy.max([numpy.max(numpy.abs(slope), initial=0) for slope in slopes.values()])
+        return bool(_TINY < steepest < HUGE)
+
+
+def _spread(value: Array) -> float:
+    return float(numpy.std(value[numpy.abs(value) < HUGE])) if numpy.size(value) > 1 else 0.0
+
+
+def _squeezed(kernel: Kernel, centre: float, shard: Shard, *inputs: Array) -> Any:
+    def squeeze(value: Array) -> Array:
+        # Exactly rounded arithmetic only, so that equal elements stay equal wherever they lie in memory.
+        value = np.clip(value, -HUGE, HUGE)
+        return centre + 0.4 * value / (1 + np.abs(value))
+
+    return kernel(shard, *(squeeze(value) if value.dtype == float else value for value in inputs))

@@ -1,0 +1,120 @@
+"""A plan in the form that is run: free of sizes, so that it serves the graph and its shrunken twin alike.
+
+A lane is one device of a stage during one pass over the batch. Lanes are numbered pass by pass, so the passes are
+one more axis, above all those of a device matrix.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+
+class Axis(NamedTuple):
+    """A lane's coordinate is `lane // stride % size`. Axes of size 1 are left out everywhere."""
+
+    stride: int
+    size: int
+
+
+Axes = tuple[Axis, ...]
+Cuts = tuple[int, ...]
+
+
+def count(axes: Iterable[Axis]) -> int:
+    return prod(axis.size for axis in axes)
+
+
+class Layout(NamedTuple):
+    dims: tuple[Axes, ...]  # what cuts each dimension, major first
+    partial: Axes = ()
+
+    @property
+    def cuts(self) -> Cuts:
+        return tuple(map(count, self.dims))
+
+
+class Move(NamedTuple):
+    group: Axes
+    reduce: str | None = None  # over the axes of the group that are not joined
+    concat: tuple[tuple[Axis, int], ...] = ()
+    split: tuple[tuple[Axis, int], ...] = ()
+    flat: bool = False
+    divisor: int = 1  # of the gradient
+
+    def cuts_after(self, cuts: Cuts) -> Cuts:
+        return tuple(cut // _along(self.concat, dim) * _along(self.split, dim) for dim, cut in enumerate(cuts))
+
+    def joins_too_much(self, cuts: Cuts) -> bool:
+        return any(cut % _along(self.concat, dim) for dim, cut in enumerate(cuts))
+
+    def undone(self) -> "Move":
+        """The local cut that this gather reverses."""
+        return Move((), split=self.concat, flat=self.flat)
+
+
+def _along(pairs: tuple[tuple[Axis, int], ...], dim: int) -> int:
+    return count(axis for axis, each in pairs if each == dim)
+
+
+Moves = tuple[Move, ...]
+
+
+class Input(NamedTuple):
+    moves: Moves
+    layout: Layout  # after them
+
+
+class Output(NamedTuple):
+    computed: Layout  # by the kernel
+    moves: Moves
+    layout: Layout  # after them
+    shared: Moves
+
+
+class Task(NamedTuple):
+    """One operator's part of the plan."""
+
+    stage: int
+    constant: bool
+    factors: tuple[Axes, ...]  # what cuts each factor, major first
+    inputs: tuple[Input, ...]
+    exchanges: tuple[Moves, ...]
+    outputs: tuple[Output, ...]
+
+
+class Sync(NamedTuple):
+    """A step on a parameter's gradient, after the last pass."""
+
+    stages: tuple[int, ...]  # several are added up
+    move: Move
+
+
+class Source(NamedTuple):
+    """A graph input or a parameter."""
+
+    layout: Layout
+    gathers: Mapping[int, Moves]  # from what is stored to `layout`, for each stage that holds it
+    shared: Moves
+    syncs: tuple[Sync, ...] = ()
+
+
+@dataclass(frozen=True)
+class Program:
+    ranks: tuple[int, ...]  # for each simulated device, its place in a stage of the plan
+    stage_size: int  # in the plan
+    passes: int
+    tasks: Mapping[str, Task]  # by operator
+    sources: Mapping[str, Source]
+    divisor: float | None  # of the loss; None if nothing is differentiated
+
+    @property
+    def lanes(self) -> int:
+        return self.passes * len(self.ranks)
+
+    @property
+    def pass_axes(self) -> Axes:
+        return (Axis(len(self.ranks), self.passes),) if self.passes > 1 else ()
+
+    def rank(self, stage: int, lane: int) -> int:
+        return stage * self.stage_size + self.ranks[lane % len(self.ranks)]

@@ -1,0 +1,153 @@
+"""Read a plan's steps and layouts from their JSON fields, and fault those that contradict themselves."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from math import prod
+
+from autoshard_cli.ops.rule import Shape
+from autoshard_cli.plan.schema import Map, Plan, Step
+from autoshard_cli.verify.program import Axes, Axis, Cuts, Layout, Move, Moves
+from autoshard_cli.verify.result import Divergence
+
+_MUST_AND_MAY = {
+    "AllReduce": ({"reduce"}, set()),
+    "AllGather": ({"concat"}, set()),
+    "ReduceScatter": ({"reduce", "split"}, set()),
+    "AllToAll": ({"concat"}, {"split"}),
+    "Permute": ({"concat", "split"}, set()),
+    "Slice": ({"split"}, set()),
+    "NeighborExchange": (set(), set()),
+    "RealDiv": (set(), set()),
+    "Send": (set(), set()),
+}
+_LOCAL = {"Slice", "RealDiv"}
+_MOVING = ("AllReduce", "AllGather", "ReduceScatter", "AllToAll", "Permute", "Slice")
+
+
+class FaultyPlanError(Exception):
+    """The plan cannot be run as written."""
+
+    def __init__(self, divergence: Divergence) -> None:
+        super().__init__(str(divergence))
+        self.divergence = divergence
+
+
+class Reader:
+    """Hands out each step once, and knows which operator and stage a fault belongs to."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.devices = max(1, plan.devices // max(1, plan.schedule.stages))
+        self.op, self.stage = "", 0
+        self._unread: dict[Hashable, list[Step]] = defaultdict(list)
+        for step in plan.comm:
+            self._unread[_key(step)].append(step)
+
+    def fault(self, reason: str) -> FaultyPlanError:
+        return FaultyPlanError(Divergence(self.op, self.stage * self.devices + self.plan.rank % self.devices, reason))
+
+    def take(self, *key: Hashable) -> list[Step]:
+        return self._unread.pop(key, [])
+
+    def require_all_taken(self) -> None:
+        for step, *_ in self._unread.values():
+            self.op, self.stage = step.op, step.stage
+            raise self.fault(f"{describe(step)} belongs to nothing in the graph")
+
+    def axes(self, matrix: Sequence[int], numbers: Sequence[int]) -> Axes:
+        """Axes counted from the right of a device matrix."""
+        if prod(matrix) != self.devices or min(matrix, default=1) < 1:
+            raise self.fault(f"the device matrix {matrix} does not hold the {self.devices} devices of a stage")
+        if len(set(numbers)) < len(numbers) or not all(0 <= number < len(matrix) for number in numbers):
+            raise self.fault(f"{list(numbers)} are not distinct axes of the device matrix {matrix}")
+        found = (Axis(prod(matrix[len(matrix) - number :]), matrix[-1 - number]) for number in numbers)
+        return tuple(axis for axis in found if axis.size > 1)
+
+    def layout(self, matrix: Sequence[int], entries: Map, partial: Sequence[int] = ()) -> Layout:
+        dims = [entry if isinstance(entry, list) else [] if entry == -1 else [entry] for entry in entries]
+        self.axes(matrix, [*partial, *(number for numbers in dims for number in numbers)])
+        return Layout(tuple(self.axes(matrix, numbers) for numbers in dims), self.axes(matrix, sorted(partial)))
+
+    def move(self, step: Step, kinds: Sequence[str] = _MOVING) -> Move:
+        if step.kind not in kinds:
+            raise self.fault(f"{describe(step)} stands where only {' or '.join(kinds)} can")
+        if step.stage != self.stage:
+            raise self.fault(f"{describe(step)} is on stage {step.stage}, but its data is on stage {self.stage}")
+        group = self.axes(step.device_matrix, sorted(step.axes, reverse=True))
+        concat, split = step.concat, step.split
+        if step.flat:
+            whole_group = [(number, 0) for number in sorted(step.axes, reverse=True)]
+            concat = concat or (whole_group if step.kind == "AllGather" else [])
+            split = split or (whole_group if step.kind == "ReduceScatter" else [])
+        must, may = _MUST_AND_MAY[step.kind]
+        given = {name for name, field in {"reduce": step.reduce, "concat": concat, "split": split}.items() if field}
+        if not must <= given <= must | may:
+            raise self.fault(f"{describe(step)} needs {sorted(must)} of reduce, concat and split, not {sorted(given)}")
+        members = self._members(step, group)
+        move = Move(group, step.reduce, self._pairs(step, concat), self._pairs(step, split), step.flat)
+        outside = {axis for axis, _ in move.concat + (move.split if step.reduce else ())}.difference(group)
+        if outside:
+            raise self.fault(f"{describe(step)} takes data from ranks outside its group")
+        return move._replace(divisor=members) if step.mean else move
+
+    def _pairs(self, step: Step, pairs: Sequence[tuple[int, int]]) -> tuple[tuple[Axis, int], ...]:
+        self.axes(step.device_matrix, [number for number, _ in pairs])
+        return tuple((axis, dim) for number, dim in pairs for axis in self.axes(step.device_matrix, [number]))
+
+    def _members(self, step: Step, group: Axes) -> int:
+        """Require that the step's named group is the one that its axes give, and count it."""
+        if step.kind in _LOCAL:
+            return 1
+        places = [self.plan.rank % self.devices]
+        for stride, size in group:
+            places = [place + (i - place // stride % size) * stride for place in places for i in range(size)]
+        ranks = sorted(stage * self.devices + place for stage in step.stages or [step.stage] for place in places)
+        if step.group not in self.plan.groups:
+            raise self.fault(f"{describe(step)} names the group {step.group!r}, which the plan does not define")
+        for listed in (self.plan.groups[step.group], step.rank_list):
+            if listed is not None and listed != ranks:
+                raise self.fault(f"{describe(step)} lists the ranks {_few(listed)}, but its axes give {_few(ranks)}")
+        return len(ranks)
+
+    def follow(self, steps: Sequence[Step], shape: Shape, cuts: Cuts) -> tuple[Moves, Cuts]:
+        """Steps on a tensor, and how it is cut after them."""
+        moves = []
+        for step in steps:
+            moves.append(self.move(step))
+            if step.flat or step.mean or step.stages:
+                raise self.fault(f"{describe(step)} sets flat, mean or stages, which only a parameter's steps have")
+            cuts = self.cuts_after(step, moves[-1], shape, cuts)
+        return tuple(moves), cuts
+
+    def cuts_after(self, step: Step, move: Move, shape: Shape, cuts: Cuts) -> Cuts:
+        after = move.cuts_after(cuts)
+        known = all(0 <= dim < len(shape) for _, dim in move.concat + move.split)
+        if not known or move.joins_too_much(cuts) or not divides(after, shape):
+            raise self.fault(f"{describe(step)} does not fit slices {piece(shape, cuts)} of shape {list(shape)}")
+        return after
+
+
+def _key(step: Step) -> Hashable:
+    if step.role in ("mirror", "optimizer"):
+        return "parameter", step.tensor
+    if step.role == "pipeline":
+        return "send", step.tensor
+    if step.role == "redistribution":
+        return ("shared", step.tensor) if step.shared else ("input", step.op, step.input, step.tensor)
+    return ("output", step.op, step.tensor) if step.exchange is None else ("exchange", step.op, step.exchange)
+
+
+def _few(ranks: list[int]) -> str:
+    return str(ranks) if len(ranks) <= 16 else f"{str(ranks[:16])[:-1]}, ... ({len(ranks)} in all)]"
+
+
+def describe(step: Step) -> str:
+    return f"the {step.role} {step.kind} of {step.tensor!r}"
+
+
+def divides(cuts: Cuts, shape: Shape) -> bool:
+    return len(cuts) == len(shape) and not any(extent % cut for extent, cut in zip(shape, cuts, strict=True))
+
+
+def piece(shape: Shape, cuts: Cuts) -> list[int]:
+    return [extent // cut for extent, cut in zip(shape, cuts, strict=True)]
