@@ -8,11 +8,12 @@ from autograd.extend import defvjp, defvjp_argnum, primitive
 from autograd.tracer import getval
 
 from autoshard_cli.graph.model import Op
-from autoshard_cli.ops.kernel import Array, Share
+from autoshard_cli.ops.kernel import Array, Shard, Share
 from autoshard_cli.ops.rule import Exchange
+from autoshard_cli.ops.slicing import pad
 from autoshard_cli.verify.lanes import apply, apply_all, coordinates, shifted, total
 from autoshard_cli.verify.program import Move, Moves, Task, count
-from autoshard_cli.verify.reference import alone, shard_of, start
+from autoshard_cli.verify.reference import kernel_of, seed_of, widened
 
 # np.stack would cost quadratic time in backward.
 _stack = primitive(lambda *slices: np.array(slices))
@@ -26,10 +27,8 @@ def run_task(op: Op, task: Task, inputs: Sequence[Array], lanes: int) -> list[Ar
     """The operator's outputs, after the steps that complete them."""
     sizes = tuple(factor.size // count(axes) for factor, axes in zip(op.rule.factors, task.factors, strict=True))
     starts = [(coordinates(axes, lanes) * size).tolist() for axes, size in zip(task.factors, sizes, strict=True)]
-    kernels = [
-        start(op, shard_of(op, sizes, tuple(each[lane] for each in starts)), [value[lane] for value in inputs])
-        for lane in range(lanes)
-    ]
+    shards = [Shard(op.rule, op.attrs, sizes, tuple(s[lane] for s in starts), seed_of(op)) for lane in range(lanes)]
+    kernels = [_start(op, shard, [value[lane] for value in inputs]) for lane, shard in enumerate(shards)]
     latest = [_resume(kernel, None) for kernel in kernels]
     for exchange, moves in zip(op.rule.exchanges, task.exchanges, strict=True):
         answers = _serve(exchange, moves, latest)
@@ -38,6 +37,14 @@ def run_task(op: Op, task: Task, inputs: Sequence[Array], lanes: int) -> list[Ar
         apply_all(_stack(*(outputs[slot] for outputs in latest)), output.moves)
         for slot, output in enumerate(task.outputs)
     ]
+
+
+def _start(op: Op, shard: Shard, inputs: Sequence[Array]) -> Generator[Share, Array, tuple[Array, ...]]:
+    """Any kernel, as a generator that returns a tuple."""
+    result = kernel_of(op)(shard, *inputs)
+    if isinstance(result, Generator):
+        result = yield from result
+    return tuple(map(widened, result if isinstance(result, tuple) else (result,), op.rule.dtypes))
 
 
 def _resume(kernel: Generator[Share, Array, tuple[Array, ...]], answer: Array) -> Any:
@@ -50,7 +57,7 @@ def _resume(kernel: Generator[Share, Array, tuple[Array, ...]], answer: Array) -
 
 def _serve(exchange: Exchange, moves: Moves, shares: list[Share]) -> Array:
     if not moves:
-        return [alone(exchange, share) for share in shares]
+        return [pad(share.value, exchange.dim or 0, *exchange.halo, share.fill) for share in shares]
     value = _stack(*(share.value for share in shares))
     for move in moves:
         if exchange.kind == "RealDiv":

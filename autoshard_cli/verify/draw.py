@@ -11,8 +11,7 @@ from autoshard_cli.graph.model import Graph, Op
 from autoshard_cli.ops.dtypes import is_float
 from autoshard_cli.ops.kernel import Array, Kernel, Shard, np
 from autoshard_cli.verify.calculus import linearise, slots_among
-from autoshard_cli.verify.reference import run_whole, widened
-from autoshard_cli.verify.stand_in import stand_in
+from autoshard_cli.verify.reference import kernel_of, run_op, widened
 
 HUGE = 1e6
 _TINY = 1e-7
@@ -52,7 +51,7 @@ class _Drawer:
         # A linear operator may be given one microbatch's term of a sum, which a squeeze would spoil.
         if not op.rule.linear and not self._is_healthy(op, outputs):
             for centre in _CENTRES:
-                kernel = partial(_squeezed, op.definition.kernel or stand_in, centre)
+                kernel = partial(_squeezed, kernel_of(op), centre)
                 other = replace(op, definition=replace(op.definition, kernel=kernel))
                 if self._is_healthy(other, results := self._outputs(other)):
                     chosen, outputs = other, results
@@ -62,7 +61,7 @@ class _Drawer:
         return chosen
 
     def _outputs(self, op: Op) -> tuple[Array, ...]:
-        return run_whole(op, [self.values[name] for name in op.inputs])
+        return run_op(op, [self.values[name] for name in op.inputs])
 
     def _fresh(self, name: str) -> Array:
         tensor = self.graph.tensors[name]
@@ -133,7 +132,7 @@ class _Drawer:
         slots, ends = slots_among(op.inputs, self.differentiated), slots_among(op.outputs, self.differentiated)
         if not slots or not ends:
             return True
-        pull_back = linearise(partial(run_whole, op), inputs, slots, ends)
+        pull_back = linearise(partial(run_op, op), inputs, slots, ends)
         slopes = pull_back({end: self.random.normal(size=outputs[end].shape) for end in ends})
         steepest = numpy.max([numpy.max(numpy.abs(slope), initial=0) for slope in slopes.values()])
         return bool(_TINY < steepest < HUGE)

@@ -10,7 +10,7 @@ from autoshard_cli.graph.model import Graph
 from autoshard_cli.ops.kernel import Array
 from autoshard_cli.verify.calculus import linearise, slots_among
 from autoshard_cli.verify.draw import HUGE
-from autoshard_cli.verify.reference import run_whole
+from autoshard_cli.verify.reference import run_op
 
 TOLERANCE = 1e-9
 _TERMS = 1e-2  # how much of the size of its terms counts in the scale of a value in which they may have cancelled
@@ -57,7 +57,7 @@ def true_gradients(graph: Graph, values: Mapping[str, Array], weights: Array) ->
         slots, ends = slots_among(op.inputs, graph.differentiated), slots_among(op.outputs, graph.differentiated)
         if not ends:
             continue
-        pull_back = linearise(partial(run_whole, op), [values[name] for name in op.inputs], slots, ends)
+        pull_back = linearise(partial(run_op, op), [values[name] for name in op.inputs], slots, ends)
         arriving = {end: gradients.pop(op.outputs[end]) for end in ends}
         found, probed = pull_back(arriving), pull_back({end: probes.pop(op.outputs[end]) for end in ends})
         for slot in slots:
