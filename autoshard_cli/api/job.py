@@ -13,7 +13,7 @@ from autoshard_cli.plan.schema import Plan
 from autoshard_cli.readers.topology_file import read_topology
 
 Progress = Callable[[int, int], None]
-_APPLY_TO_A_SAVED_PLAN = ("rank", "memory")
+_APPLY_TO_A_SAVED_PLAN = ("rank", "memory", "target")
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,10 @@ class Job:
             return make_plan(self.graph, self.topology, options, progress)
         from autoshard_cli.plan.saved import adopt
 
-        origin = self.saved.origin
-        if options.memory is not None:
-            origin = origin.model_copy(update={"options": origin.options.model_copy(update={"memory": options.memory})})
+        saved = self.saved.origin.options
+        target = saved.target if options.target == "any" else options.target
+        changed = saved.model_copy(update={"memory": options.memory or saved.memory, "target": target})
+        origin = self.saved.origin.model_copy(update={"options": changed})
         return adopt(self.graph, self.topology, self.saved.model_copy(update={"origin": origin}), options.rank)
 
     def plan_as_written(self, progress: Progress | None = None) -> Plan:

@@ -15,6 +15,7 @@ from autoshard_cli.ops.dtypes import parse_dtype
 from autoshard_cli.plan.options import Options, Recipe, Settings
 from autoshard_cli.readers.complaints import complaints
 from autoshard_cli.readers.document import read_document
+from autoshard_cli.readers.strategies import parse_strategy
 
 _MOST_DEVICE_COUNTS = 64
 
@@ -30,7 +31,7 @@ def _option(name: str) -> Any:
 
 
 _SETTING_READERS = {
-    "dataset_strategy": parsed(values.strategy),
+    "dataset_strategy": parsed(lambda value: None if value is None else parse_strategy(value)),
     "repeat_axis": Word,
     "epsilon": parsed(lambda value: None if values.word(value) == "none" else value),
 }

@@ -1,6 +1,5 @@
 """Option values, as text from a flag or as data from a file."""
 
-import json
 import re
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any
@@ -65,16 +64,6 @@ def recipe(value: Any) -> Any:
     if isinstance(value, str):
         value = pairs(re.split(r"\s*,\s*|(?<=\d)\s+", value.strip().casefold()), "dp=4,tp=8")
     return {key: word(degree) for key, degree in value.items()} if isinstance(value, dict) else value
-
-
-def strategy(value: Any) -> Any:
-    """Lists, or text such as `((2, 1), (8,))`."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(re.sub(r",\s*\]", "]", value.replace("(", "[").replace(")", "]")))
-    except (ValueError, RecursionError):
-        raise InputError(f"cannot read {value!r}", "Write it like '((2, 1), (8,))'.") from None
 
 
 def memory(value: Any) -> Any:

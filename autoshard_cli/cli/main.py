@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from autoshard_cli.cli import model_commands
+from autoshard_cli.cli import file_commands, model_commands
 from autoshard_cli.errors import InputError, NoPlanFitsError
 from autoshard_cli.report.document import visible
 
@@ -21,7 +21,18 @@ app = typer.Typer(
     no_args_is_help=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command()(model_commands.plan)
+for command in (
+    model_commands.plan,
+    model_commands.verify,
+    model_commands.check,
+    file_commands.diff,
+    model_commands.import_model,
+    model_commands.export,
+    file_commands.ops,
+    file_commands.topologies,
+    file_commands.schema,
+):
+    app.command(command.__name__.removesuffix("_model"))(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,6 +1,13 @@
 """The commands that take MODEL. Each imports what it needs when it runs, which keeps `--help` quick."""
 
-from autoshard_cli.cli.flags import Planning, with_planning
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from autoshard_cli.cli.flags import TARGETS, Planning, Text, choice, option, with_planning
+from autoshard_cli.errors import InputError, NoPlanFitsError, did_you_mean
 
 
 @with_planning
@@ -14,9 +21,132 @@ def plan(flags: Planning) -> None:
       autoshard plan model.pt2 --devices 64 --recipe dp=8,tp=8 -o plan.json
       autoshard plan graph.yaml --devices 8,16,32,64    # a scaling table
     """
-    from autoshard_cli.cli.startup import search, start
+    from autoshard_cli.cli.startup import scale, search, start
     from autoshard_cli.report.plan_tables import plan_report
 
     job, destination = start(flags, output_from_file=True)
+    if len(job.request.devices) > 1:
+        from autoshard_cli.report.scaling import scaling_report
+
+        points = scale(job)
+        data = {"format_version": 1, "model": job.graph.name, "scaling": points}
+        destination.show(data, lambda: scaling_report(job.graph.name, points))
+        raise typer.Exit(not any(point.fits for point in points))
     found = search(job)
-    destination.show(found, lambda: plan_report(found))
+    if destination.format == "html":
+        from autoshard_cli.report.html.plan_page import render_plan_page
+
+        destination.write(render_plan_page(found))
+    else:
+        destination.show(found, lambda: plan_report(found))
+
+
+@with_planning
+def verify(flags: Planning) -> None:
+    """Prove the plan by running it on simulated devices.
+
+    Exits 1 if an output, the loss or a gradient differs from one device's. A saved plan runs exactly as written.
+
+    \b
+    Examples:
+      autoshard verify graph.yaml --devices 8
+      autoshard verify graph.yaml --plan plan.json
+    """
+    from autoshard_cli.cli.progress import progress_bar
+    from autoshard_cli.cli.startup import search, start
+    from autoshard_cli.report.verification import verification_report
+    from autoshard_cli.verify.run import verify_plan
+
+    job, destination = start(flags)
+    found = search(job, as_written=True)
+    with progress_bar("Verifying"):
+        result = verify_plan(job.graph, found)
+    destination.show({"format_version": 1, **vars(result)}, lambda: verification_report(found, result))
+    raise typer.Exit(not result.passed)
+
+
+@with_planning
+def check(
+    flags: Planning,
+    max_step_time: Annotated[Text, option("TIME", "Fail above this step time, as 250ms or 1.5s.")] = None,
+    max_memory: Annotated[Text, option("SIZE", "Fail above this peak memory, as 72GiB.")] = None,
+    against: Annotated[Text, option("PLAN.json", "Fail if the plan is no longer this one.")] = None,
+) -> None:
+    """Gate a build on budgets and on a committed plan.
+
+    Exits 1 if nothing fits, a budget is passed, or the plan has drifted.
+
+    \b
+    Examples:
+      autoshard check graph.yaml --devices 8 --max-step-time 1.5s --max-memory 72GiB
+      autoshard check graph.yaml --config options.yaml --against plan.json
+    """
+    from autoshard_cli.cli.startup import read_flag, search, start
+    from autoshard_cli.plan.saved import read_plan
+    from autoshard_cli.readers.units import parse_duration, parse_size
+    from autoshard_cli.report.check import Gates, check_report, judge, no_plan
+
+    gates = Gates(
+        read_flag("--max-step-time", max_step_time, parse_duration),
+        read_flag("--max-memory", max_memory, parse_size),
+        None if against is None else read_plan(Path(against)),
+    )
+    job, destination = start(flags, against)
+    if gates.against and not job.request.devices and job.request.topology is None and job.request.plan is None:
+        job = replace(job, request=replace(job.request, devices=(gates.against.devices,)))
+    try:
+        found = search(job)
+        verdict = judge(found, gates)
+    except NoPlanFitsError as error:
+        found, verdict = None, no_plan(str(error))
+    destination.show(
+        {"format_version": 1, **vars(verdict)}, lambda: check_report(job.graph.name, verdict, gates, found)
+    )
+    raise typer.Exit(not verdict.passed)
+
+
+@with_planning
+def export(
+    flags: Planning,
+    to: Annotated[str, choice(TARGETS, "The framework.")],
+    template: Annotated[Text, option("FILE", "A strategy file that MindSpore saved, to fill in.")] = None,
+) -> None:
+    """Write the plan for JAX, PyTorch, MindSpore or Megatron.
+
+    Searches only what that framework can run.
+
+    \b
+    Examples:
+      autoshard export model.pt2 --devices 8 --to torch -o sharding.py
+      autoshard export config.json --devices 512 --to megatron -o flags.sh
+    """
+    from autoshard_cli.cli.startup import search, start
+    from autoshard_cli.export.targets import export_plan
+
+    target = to.casefold()
+    if target not in TARGETS:
+        raise InputError(f"--to: unknown framework {to!r}", did_you_mean(to, TARGETS) or f"Use {', '.join(TARGETS)}.")
+    job, destination = start(flags, template)
+    if job.request.options.target not in ("any", target):
+        raise InputError(f"--to {target} contradicts --target {job.request.options.target}", "Leave --target out.")
+    options = job.request.options.model_copy(update={"target": target})
+    job = replace(job, request=replace(job.request, options=options))
+    destination.write(export_plan(target, job.graph, job.topology, search(job), Path(template) if template else None))
+
+
+@with_planning
+def import_model(flags: Planning) -> None:
+    """Write any model as an editable graph file.
+
+    Of the planning options, only --dim and --dtype change the file.
+
+    \b
+    Examples:
+      autoshard import model.pt2 -o graph.yaml
+      autoshard import config.json --dim batch=64 --dim seq=4096 -o graph.yaml
+    """
+    from autoshard_cli.cli.startup import start
+    from autoshard_cli.readers.graph_writer import write_graph
+
+    job, destination = start(flags)
+    destination.write(write_graph(job.graph))

@@ -1,6 +1,8 @@
 """From flags to a job, and from a job to a plan."""
 
+from collections.abc import Callable
 from dataclasses import asdict, replace
+from typing import TypeVar
 
 from autoshard_cli.api.job import Job
 from autoshard_cli.api.request import read_request
@@ -8,20 +10,29 @@ from autoshard_cli.api.values import pairs
 from autoshard_cli.cli.flags import Planning
 from autoshard_cli.cli.output import Destination
 from autoshard_cli.cli.progress import progress_bar
-from autoshard_cli.errors import InputError
+from autoshard_cli.errors import InputError, NoPlanFitsError
 from autoshard_cli.plan.schema import Plan
 from autoshard_cli.readers.model import read_model
+from autoshard_cli.readers.topology_file import read_topology
+from autoshard_cli.report.scaling import Point, with_efficiency
+
+Given = TypeVar("Given")
+Value = TypeVar("Value")
+
+
+def read_flag(name: str, given: Given | None, parse: Callable[[Given], Value]) -> Value | None:
+    try:
+        return None if given is None else parse(given)
+    except InputError as error:
+        raise error.within(name, None) from None
 
 
 def start(flags: Planning, *inputs: str | None, output_from_file: bool = False) -> tuple[Job, Destination]:
     """Read the options and the model. `inputs` are further files that the output must not overwrite."""
     given = asdict(flags)
     model, config = given.pop("model"), given.pop("config")
-    for name, example in (("dim", "batch=64"), ("set", "beta=50")):
-        try:
-            given[name] = given[name] and pairs(given[name], f"--{name} {example}")
-        except InputError as error:
-            raise error.within(f"--{name}", None) from None
+    given["dim"] = read_flag("--dim", flags.dim or None, lambda items: pairs(items, "--dim batch=64"))
+    given["set"] = read_flag("--set", flags.set or None, lambda items: pairs(items, "--set beta=50"))
     request = read_request(given, config)
     if not output_from_file:  # an options file's `output` is its plan, which no other result may replace
         request = replace(request, output=flags.output)
@@ -33,3 +44,23 @@ def start(flags: Planning, *inputs: str | None, output_from_file: bool = False) 
 def search(job: Job, as_written: bool = False) -> Plan:
     with progress_bar("Searching") as progress:
         return job.plan_as_written(progress) if as_written else job.plan(progress)
+
+
+def scale(job: Job) -> list[Point]:
+    """Plan for each device count. A count that the options rule out is a row, unless they rule out every one."""
+    if job.request.plan is not None:
+        raise InputError("a saved plan is for one device count", "Give --devices one count, or leave --plan out.")
+    counts = sorted(set(job.request.devices))
+    read_topology(job.request.topology, counts[-1])
+    points, refusals = [], []
+    for count in counts:
+        try:
+            points.append(Point.of(search(replace(job, request=replace(job.request, devices=(count,))))))
+        except NoPlanFitsError as error:
+            points.append(Point(count, False, str(error)))
+        except InputError as error:
+            refusals.append(error)
+            points.append(Point(count, False, error.problems[0].cause))
+    if len(refusals) == len(counts):
+        raise refusals[0]
+    return with_efficiency(points)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from autoshard_cli.plan.schema import Baseline, Plan
+from autoshard_cli.plan.schema import Baseline, Plan, PlannedOp, TensorUse
 from autoshard_cli.report import figures
 from autoshard_cli.report.document import Bar, Block, Cell, Code, Facts, Section, Table, Toned
 from autoshard_cli.report.figures import counted, duration, percent, size
@@ -105,34 +105,38 @@ def _gain(plan: Plan, baseline: Baseline) -> str:
 def _cautions(plan: Plan) -> Iterator[Block]:
     if plan.model.opaque:
         listed = set(plan.model.opaque)
-        opaque = [op for op in plan.ops if op.name in listed or op.type in listed]
+        by_type = fold((op for op in plan.ops if op.name in listed), lambda op: op.type)
         yield Toned(
             f"Kept whole on every device, for want of a rule: {figures.names(plan.model.opaque)}. To let them be cut, "
-            "run `autoshard import`, and add this to that file, naming alike the dimensions that are cut together:",
+            "write the graph with `autoshard import` and replace their entries, dropping ^ wherever a cut is safe:",
             "warning",
         )
-        yield Code(["rules:", *(f"  {_rule_entry(plan, group[0].name)}" for group in fold(opaque, lambda op: op.type))])
+        yield Code(["rules:", *(f"  {_rule_entry(ops[0])}" for ops in by_type)])
     scaled = [group for group in fold_parameters(plan) if abs(group[0].gradient_scale - 1) > _SAME]
     for groups in fold(scaled, lambda group: group[0].gradient_scale):
         names = figures.names([folded_name([each.name for each in group]) for group in groups])
         yield Toned(f"Gradient scale {groups[0][0].gradient_scale:g}, not 1, for {names}.", "warning")
-    if own := [op.name for op in plan.ops if op.keeps_own_result]:
-        yield Toned(
-            f"Each device keeps its own result of {figures.names(own)}: cross_batch skips the reduction.", "warning"
-        )
+    if own := figures.names([op.name for op in plan.ops if op.keeps_own_result]):
+        yield Toned(f"Each device keeps its own result of {own}: cross_batch skips the reduction.", "warning")
 
 
-def _rule_entry(plan: Plan, name: str) -> str:
-    """A rule to start from, in which tensors of one shape are cut alike."""
-    op = next(op for op in plan.ops if op.name == name)
-    shapes = list(dict.fromkeys(tuple(use.shape) for use in op.inputs + op.outputs))
+def _rule_entry(op: PlannedOp) -> str:
+    """A rule to start from, in which dimensions of one position and extent are the same factor."""
+    factors: dict[tuple[int, int], str] = {}
 
-    def tensor(shape: list[int]) -> str:
-        letter = chr(ord("a") + shapes.index(tuple(shape)) % 26)
-        return " ".join(f"{letter}{dim}^" for dim in range(len(shape))) or "()"
+    def side(uses: list[TensorUse]) -> str:
+        tensors = [[factors.setdefault(dim, f"f{len(factors)}") for dim in enumerate(use.shape)] for use in uses]
+        return ", ".join(" ".join(f"{name}^" for name in names) or "()" for names in tensors)
 
-    inputs, outputs = (", ".join(tensor(use.shape) for use in side) for side in (op.inputs, op.outputs))
-    return f'{json.dumps(op.type, ensure_ascii=False)}: "{inputs} -> {outputs}"  # drop ^ where a cut is safe'
+    inputs, known = side(op.inputs), len(factors)
+    rule = f"{inputs} -> {side(op.outputs)}".strip()
+    sizes = ", ".join(f"{name}: {extent}" for (_, extent), name in list(factors.items())[known:])
+    keys = [
+        f'rule: "{rule}"',
+        sizes and f"sizes: {{{sizes}}}",
+        f"dtypes: [{', '.join(use.dtype for use in op.outputs)}]",
+    ]
+    return f"{json.dumps(op.type, ensure_ascii=False)}: {{{', '.join(filter(None, keys))}}}"
 
 
 def baselines(plan: Plan) -> Section:

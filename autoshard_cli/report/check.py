@@ -1,0 +1,67 @@
+"""The gate for CI: a plan against its budgets and against the committed plan."""
+
+from dataclasses import dataclass
+
+from autoshard_cli.plan.schema import Plan
+from autoshard_cli.report.diff import Difference, compare, difference_sections, extent
+from autoshard_cli.report.document import Cell, Report, Section, Table, Toned
+from autoshard_cli.report.figures import change, duration, size
+from autoshard_cli.report.summary import fits
+
+
+@dataclass(frozen=True)
+class Gates:
+    max_step_seconds: float | None = None
+    max_memory: int | None = None
+    against: Plan | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    passed: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    passed: bool
+    checks: list[Finding]
+    step_seconds: float | None = None
+    memory_bytes: int | None = None
+    drift: Difference | None = None
+
+
+def no_plan(reason: str) -> Verdict:
+    return Verdict(False, [Finding("fits", False, " ".join(reason.split()))])
+
+
+def judge(plan: Plan, gates: Gates) -> Verdict:
+    cost = plan.cost
+    limit = f"of {size(cost.memory_limit)}" if cost.memory_limit else "with no limit"
+    checks = [Finding("fits", fits(plan), f"{size(cost.memory_bytes)} {limit}")]
+    for name, value, budget, show in (
+        ("step time", cost.step_seconds, gates.max_step_seconds, duration),
+        ("memory", cost.memory_bytes, gates.max_memory, size),
+    ):
+        if budget is not None:
+            relation = "within" if value <= budget else f"{change(budget, value).lstrip('+')} over".strip()
+            checks.append(Finding(name, value <= budget, f"{show(value)} is {relation} the budget of {show(budget)}"))
+    drift = compare(gates.against, plan) if gates.against else None
+    if drift:
+        checks.append(
+            Finding("drift", not drift.differ, f"changed: {extent(drift)}" if drift.differ else "the same plan")
+        )
+    return Verdict(all(each.passed for each in checks), checks, cost.step_seconds, cost.memory_bytes, drift)
+
+
+def check_report(name: str, verdict: Verdict, gates: Gates, plan: Plan | None) -> Report:
+    rows: list[list[Cell]] = [
+        [each.check, Toned("ok", "good") if each.passed else Toned("FAILED", "bad"), each.detail]
+        for each in verdict.checks
+    ]
+    title = f"Check of {name} {'passed' if verdict.passed else 'failed'}"
+    sections = [Section(title, [Table(["Check", "Result", "Detail"], rows)])]
+    if plan and gates.against and verdict.drift and verdict.drift.differ:
+        sections += difference_sections(verdict.drift, gates.against, plan)
+    return sections

@@ -1,0 +1,217 @@
+"""What changed between two plans. Nothing here depends on whose groups a plan shows."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from math import isclose
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from autoshard_cli.plan.schema import Plan, PlannedOp, PlannedParameter, Step
+from autoshard_cli.report import figures
+from autoshard_cli.report.document import Cell, Facts, Report, Section, Table, Toned
+from autoshard_cli.report.figures import counted, duration, size
+from autoshard_cli.report.folding import fold, folded_name, place, tensor_places
+from autoshard_cli.report.plan_tables import collective, cuts, label, remarks
+from autoshard_cli.report.summary import mesh_text, schedule_text
+
+Item = TypeVar("Item", bound=BaseModel)
+
+_ROUNDING = 1e-9
+# Estimates are compared as costs; the rest tells how a plan was found, or depends on --rank.
+_NOT_DECISIONS = {
+    "candidates", "forward_seconds", "backward_seconds", "saved_bytes", "memory_bytes", "seconds", "group", "rank_list",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Change:
+    name: str
+    old: Any  # None where one plan lacks the thing
+    new: Any
+
+
+@dataclass(frozen=True)
+class Difference:
+    differ: bool
+    overview: list[Change]
+    cost: list[Change]
+    strategies: list[Change]
+    parameters: list[Change]
+    communication: list[Change]  # by operator
+    options: list[Change]  # for context only: other options may well give the same plan
+
+
+def compare(old: Plan, new: Plan) -> Difference:
+    found = {
+        "overview": _changes(_overview(old), _overview(new)),
+        "cost": [each for each in _changes(_costs(old), _costs(new)) if not _close(each.old, each.new)],
+        "strategies": _record_changes(old.ops, new.ops, _op_text),
+        "parameters": _record_changes(old.parameters, new.parameters, _parameter_text),
+        "communication": list(_step_changes(old, new)),
+    }
+    return Difference(any(found.values()), **found, options=_changes(_options(old), _options(new)))
+
+
+def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
+    return [Change(name, old.get(name), new.get(name)) for name in {**new, **old} if old.get(name) != new.get(name)]
+
+
+def _close(old: float | None, new: float | None) -> bool:
+    return isclose(old or 0, new or 0, rel_tol=_ROUNDING)
+
+
+def _overview(plan: Plan) -> dict[str, Any]:
+    return {
+        "devices": plan.devices,
+        "mesh": mesh_text(plan),
+        "schedule": schedule_text(plan),
+        "loss": plan.loss and f"{plan.loss.tensor}, divisor {plan.loss.divisor}",
+        "graph": f"{counted(plan.model.operators, 'operator')}, digest {plan.origin.graph}",
+        **{f"dimension {name}": extent for name, extent in plan.model.dims.items()},
+        "topology": plan.origin.topology,
+    }
+
+
+def _costs(plan: Plan) -> dict[str, float]:
+    cost = plan.cost
+    found: dict[str, float] = {"step_seconds": cost.step_seconds, "memory_bytes": cost.memory_bytes}
+    if plan.origin.options.cost_model == "bytes":
+        found["objective"] = cost.objective
+    fullest = max((stage.memory for stage in cost.stages), key=lambda memory: sum(memory.values()), default={})
+    found |= {f"time.{kind}": seconds for kind, seconds in cost.time.items()}
+    return found | {f"memory.{kind}": count for kind, count in fullest.items()}
+
+
+def _options(plan: Plan) -> dict[str, Any]:
+    options = dict(plan.origin.options) | dict(plan.origin.options.settings) | {"topology": plan.hardware.topology}
+    return {
+        name: str(value) for name, value in options.items() if name not in ("rank", "settings") and value is not None
+    }
+
+
+def _decisions(record: BaseModel) -> dict[str, Any]:
+    return {name: value for name, value in vars(record).items() if name not in _NOT_DECISIONS}
+
+
+def _texts(old: Item, new: Item, describe: Callable[[Item], str]) -> tuple[str, str]:
+    """Two descriptions that differ: by the raw fields, when the usual one hides the change."""
+    if describe(old) != describe(new):
+        return describe(old), describe(new)
+    fields = _changes(*(each.model_dump(exclude=_NOT_DECISIONS) for each in (old, new)))[0]
+    while (
+        isinstance(fields.old, list) and isinstance(fields.new, list) and fields.old and isinstance(fields.old[0], dict)
+    ):
+        inner = [each for pair in zip(fields.old, fields.new, strict=False) for each in _changes(*pair)]
+        if not inner:
+            break
+        fields = Change(f"{fields.name} {inner[0].name}", inner[0].old, inner[0].new)
+    return f"{label(fields.name)} {fields.old}", f"{label(fields.name)} {fields.new}"
+
+
+def _record_changes(old: Sequence[Any], new: Sequence[Any], describe: Callable[[Any], str]) -> list[Change]:
+    before, after = ({record.name: record for record in records} for records in (old, new))
+    changes = []
+    for name in after | before:
+        if name not in before or name not in after:
+            changes.append(Change(name, *(describe(side[name]) if name in side else None for side in (before, after))))
+        elif _decisions(before[name]) != _decisions(after[name]):
+            changes.append(Change(name, *_texts(before[name], after[name], describe)))
+    return changes
+
+
+def _op_text(op: PlannedOp) -> str:
+    stage = f"stage {op.stage}" if op.stage else ""
+    return ", ".join(filter(None, [f"{figures.strategy(op.strategy)} {cuts(op)}", remarks([op]), stage]))
+
+
+def _parameter_text(parameter: PlannedParameter) -> str:
+    shards = f", {parameter.shard_size} shards" if parameter.shard_size else ""
+    zero = f", ZeRO {parameter.zero}" if parameter.zero else ""
+    return f"{figures.product(parameter.slice)} of {figures.product(parameter.shape)}{zero}{shards}"
+
+
+def _step_text(step: Step) -> str:
+    members = 1
+    for axis in step.axes:
+        members *= step.device_matrix[-1 - axis] if 0 <= axis < len(step.device_matrix) else 1
+    return f"{step.role} {collective(step)}" + (
+        f" of {size(step.bytes)} among {members}" if step.group and step.axes else ""
+    )
+
+
+def _step_changes(old: Plan, new: Plan) -> Iterator[Change]:
+    before, after = ({steps[0].op: steps for steps in fold(plan.comm, lambda step: step.op)} for plan in (old, new))
+    for op in after | before:
+        sides = before.get(op, []), after.get(op, [])
+        if list(map(_decisions, sides[0])) == list(map(_decisions, sides[1])):
+            continue
+        was, now = (Counter(map(_step_text, steps)) for steps in sides)
+        if was != now:
+            yield Change(op, *("; ".join(only.elements()) or None for only in (was - now, now - was)))
+        else:
+            first, second = next(
+                pair for pair in zip(*sides, strict=True) if _decisions(pair[0]) != _decisions(pair[1])
+            )
+            yield Change(op, *_texts(first, second, _step_text))
+
+
+def difference_sections(difference: Difference, old: Plan, new: Plan) -> list[Section]:
+    op_places = {op.name: place(op) for plan in (old, new) for op in plan.ops}
+    tables = {
+        "Overview": _table(
+            "", [*difference.overview, *(Change(f"option {c.name}", c.old, c.new) for c in difference.options)], {}
+        ),
+        "Cost": Table(["Figure", ">Old", ">New", ">Change"], list(map(_cost_row, difference.cost))),
+        "Strategies": _table("Operator", difference.strategies, op_places),
+        "Parameters": _table("Parameter", difference.parameters, tensor_places(old) | tensor_places(new)),
+        "Communication": _table("Operator", difference.communication, op_places),
+    }
+    return [Section(title, [table]) for title, table in tables.items() if table.rows]
+
+
+def difference_report(difference: Difference, old: Plan, new: Plan) -> Report:
+    if not difference.differ:
+        return [Section(f"Plans for {new.model.name}", [Toned("The plans are the same.", "good")])]
+    facts = [
+        ("Step time", _movement(old.cost.step_seconds, new.cost.step_seconds, duration)),
+        ("Memory", _movement(old.cost.memory_bytes, new.cost.memory_bytes, size)),
+        ("Changed", extent(difference)),
+    ]
+    return [Section(f"Plans for {new.model.name} differ", [Facts(facts)]), *difference_sections(difference, old, new)]
+
+
+def extent(difference: Difference) -> str:
+    parts = [change.name for change in difference.overview]
+    parts += [counted(len(difference.strategies), "strategy", "strategies")] * bool(difference.strategies)
+    parts += [counted(len(difference.parameters), "parameter")] * bool(difference.parameters)
+    parts += [f"communication of {counted(len(difference.communication), 'operator')}"] * bool(difference.communication)
+    return ", ".join(parts + ["cost"] * bool(difference.cost))
+
+
+def _movement(old: float, new: float, show: Callable[[float], str]) -> str:
+    return f"{show(new)}, unchanged" if _close(old, new) else f"{show(old)} to {show(new)} {figures.change(old, new)}"
+
+
+def _table(heading: str, changes: Sequence[Change], places: Mapping[str, Hashable]) -> Table:
+    rows = [
+        [
+            folded_name([each.name for each in group]),
+            *("none" if side is None else str(side) for side in (group[0].old, group[0].new)),
+        ]
+        for group in fold(changes, lambda change: (places.get(change.name, change.name), change.old, change.new))
+    ]
+    return Table([heading, "Old", "New"], rows)
+
+
+def _cost_row(change: Change) -> list[Cell]:
+    old, new = change.old or 0, change.new or 0
+    show = size if change.name.startswith("memory") else "{:,.0f}".format if change.name == "objective" else duration
+    name = {"step_seconds": "step time", "memory_bytes": "peak memory"}.get(change.name, label(change.name))
+    return [
+        name.replace(".", ": "),
+        show(old),
+        show(new),
+        Toned(figures.change(old, new) or "new", "good" if new < old else "warning"),
+    ]

@@ -1,0 +1,82 @@
+"""One model on several device counts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from autoshard_cli.plan.schema import Plan, Schedule
+from autoshard_cli.report import figures
+from autoshard_cli.report.document import Bar, Block, Cell, Facts, Report, Section, Table, Toned
+from autoshard_cli.report.figures import duration, percent, size
+from autoshard_cli.report.summary import fits
+
+_EFFICIENT = 0.8
+
+
+@dataclass(frozen=True)
+class Point:
+    """What the table needs of one plan, so that the plans themselves need not be kept."""
+
+    devices: int
+    fits: bool
+    reason: str | None = None  # why there is no plan
+    topology: str | None = None
+    schedule: Schedule | None = None
+    recipe: str | None = None
+    step_seconds: float | None = None
+    memory_bytes: int | None = None
+    tokens_per_second: float | None = None
+    samples_per_second: float | None = None
+    mfu: float | None = None
+    gap: float | None = None
+    efficiency: float | None = None  # speed for each device, over that of the fewest devices that fit
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Point":
+        names = ("step_seconds", "memory_bytes", "tokens_per_second", "samples_per_second", "mfu", "gap")
+        costs = {name: getattr(plan.cost, name) for name in names}
+        recipe = str(plan.recipe) if plan.recipe else None
+        return cls(plan.devices, fits(plan), None, plan.hardware.topology, plan.schedule, recipe, **costs)
+
+
+def with_efficiency(points: Sequence[Point]) -> list[Point]:
+    work = {point.devices: point.devices * point.step_seconds for point in points if point.fits and point.step_seconds}
+    return [replace(p, efficiency=work[min(work)] / work[p.devices]) if p.devices in work else p for p in points]
+
+
+def scaling_report(name: str, points: Sequence[Point]) -> Report:
+    fitting = [point for point in points if point.fits]
+    facts: list[tuple[str, str | Toned]] = [
+        ("Fewest that fit", f"{fitting[0].devices:,}" if fitting else Toned("none", "bad"))
+    ]
+    if fitting:
+        slow = [point.devices for point in fitting if (point.efficiency or 1) < _EFFICIENT]
+        verdict = f"drops below {_EFFICIENT:.0%} at {slow[0]:,} devices" if slow else f"stays above {_EFFICIENT:.0%}"
+        facts += [("Efficiency", f"{verdict}, at a fixed global batch"), ("Hardware", f"assumed {fitting[0].topology}")]
+    unit = "Tokens/s" if any(point.tokens_per_second for point in points) else "Samples/s"
+    headings = [">Devices", "Plan", ">Step time", ">Memory", f">{unit}", ">MFU", ">Efficiency", ""]
+    blocks: list[Block] = [Facts(facts), Table(headings, list(map(_row, points)))]
+    refusals = [(f"{point.devices:,}", " ".join(point.reason.split())) for point in points if point.reason]
+    return [
+        Section(f"Scaling of {name}", blocks),
+        *([Section("Without a plan", [Facts(refusals)])] if refusals else []),
+    ]
+
+
+def _row(point: Point) -> list[Cell]:
+    if point.schedule is None:
+        return [f"{point.devices:,}", Toned("no plan", "bad"), *[""] * 6]
+    mesh, stages = point.schedule.mesh, point.schedule.stages
+    layout = ("per operator" if mesh is None else f"mesh {figures.product(mesh or [1])}") + f", {stages} stages" * (
+        stages > 1
+    )
+    rate = point.tokens_per_second or point.samples_per_second
+    return [
+        f"{point.devices:,}",
+        point.recipe or layout,
+        duration(point.step_seconds or 0),
+        size(point.memory_bytes or 0) if point.fits else Toned(f"{size(point.memory_bytes or 0)}: over", "bad"),
+        figures.amount(rate) if rate else "",
+        percent(point.mfu or 0),
+        f"{point.efficiency:.0%}" if point.efficiency else "",
+        Bar(point.efficiency) if point.efficiency else "",
+    ]
