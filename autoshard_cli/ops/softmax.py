@@ -21,7 +21,7 @@ def softmax_talks(dims: Sequence[str], axes: Sequence[int]) -> list[Talk]:
 
 
 def log_softmax(x: Array, axes: tuple[int, ...]) -> Steps:
-    x = np.maximum(x, -1e300) if np.isinf(plain(x)).any() else x  # a wholly masked row must not give NaN
+    x = np.maximum(x, -1e300) if np.isinf(plain(x)).any() else 1.0 * x  # a wholly masked row must not give NaN
     shifted = x - (yield Share(np.max(plain(x), axis=axes, keepdims=True)))
     return shifted - np.log((yield Share(np.sum(np.exp(shifted), axis=axes, keepdims=True))))
 
