@@ -14,8 +14,8 @@ from autoshard_cli.ops.library import apply, lookup
 from autoshard_cli.ops.registry import on
 from autoshard_cli.ops.whole import run_whole
 
-SAME_NAME = """ReLU Sigmoid Tanh Neg Abs Square Sqrt Rsqrt Reciprocal Exp Expm1 Log Log1p Sin Cos Tan Sinh Cosh Asin ACos
-Atan Asinh Acosh Atanh Erf Erfc Sign Ceil Floor Round IsNan IsInf"""
+SAME_NAME = """ReLU Sigmoid Tanh Neg Abs Square Sqrt Rsqrt Reciprocal Exp Expm1 Log Log1p Sin Cos Tan Sinh Cosh Asin
+ACos Atan Asinh Acosh Atanh Erf Erfc Sign Ceil Floor Round IsNan IsInf"""
 UNARY = {name: getattr(torch, name.lower()) for name in SAME_NAME.split()} | {
     "ReLU6": F.relu6, "SiLU": F.silu, "HSigmoid": F.hardsigmoid, "HSwish": F.hardswish, "Softplus": F.softplus,
     "Softsign": F.softsign, "Inv": torch.reciprocal, "BesselI0e": torch.special.i0e, "BesselI1e": torch.special.i1e,

@@ -30,7 +30,12 @@ def rule_of(name, inputs, **attrs):
         ("ReduceMean", "2 3", {"axis": [], "keep_dims": True}, "d0~ d1~ -> 1 1"),
         ("ArgMaxWithValue", "2 3", {"axis": -1}, "d0 d1~ -> d0, d0"),
         ("Softmax", "2 3 4", {"axis": -2}, "d0 d1~ d2 -> d0 d1~ d2"),
-        ("LayerNorm", "2 3 4, 3 4, 3 4", {"begin_norm_axis": 2}, "d0 d1 d2~, d1 d2~, d1 d2~ -> d0 d1 d2~, d0 d1 1, d0 d1 1"),
+        (
+            "LayerNorm",
+            "2 3 4, 3 4, 3 4",
+            {"begin_norm_axis": 2},
+            "d0 d1 d2~, d1 d2~, d1 d2~ -> d0 d1 d2~, d0 d1 1, d0 d1 1",
+        ),
         ("BatchNorm", "8 3, 3, 3, 3, 3", {}, "n~ c, c, c, c, c -> n~ c, c, c"),
         ("BatchNorm", "8 3, 3, 3, 3, 3", {"is_training": False}, "n c, c, c, c, c -> n c"),
         ("SparseSoftmaxCrossEntropyWithLogits", "2 3 8, 2 3:int32", {}, "d0+ d1+ v~, d0+ d1+ -> ()"),
@@ -44,10 +49,20 @@ def rule_of(name, inputs, **attrs):
         ("Tile", "2 3", {"multiples": [4, 1, 2]}, "d1 d2^ -> r0 d1 (r2 d2^)"),
         ("StridedSlice", "4 6", {"begin": [0, 0], "end": [9, 6], "strides": [1, 2]}, "d0 d1^ -> d0 p1^"),
         ("Conv2D", "2 4 8 8, 6 4 3 3", {}, "n ci+ h_in^ w_in^, co ci+ kh^ kw^ -> n co h^ w^"),
-        ("Conv2D", "2 4 8 8, 6 2 1 3", {"group": 2, "pad_mode": "SAME"}, "n (g ci+) h w~, (g co) ci+ kh^ kw^ -> n (g co) h w~"),
-        ("MaxPool", "2 4 8 8", {"kernel_size": 2, "strides": [1, 1, 2, 2]}, "n c (h h_stride^) (w w_stride^) -> n c h w"),
+        (
+            "Conv2D",
+            "2 4 8 8, 6 2 1 3",
+            {"group": 2, "pad_mode": "SAME"},
+            "n (g ci+) h w~, (g co) ci+ kh^ kw^ -> n (g co) h w~",
+        ),
+        (
+            "MaxPool",
+            "2 4 8 8",
+            {"kernel_size": 2, "strides": [1, 1, 2, 2]},
+            "n c (h h_stride^) (w w_stride^) -> n c h w",
+        ),
     ],
-)  # fmt: skip
+)
 def test_printed_rule(name, inputs, attrs, printed):
     assert str(rule_of(name, inputs, **attrs)) == printed
 
