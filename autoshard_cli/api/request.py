@@ -70,10 +70,22 @@ _FILE_FIELDS: dict[str, Any] = {
     "format": Annotated[Literal["table", "json", "html", "markdown"], Word],
     "output": str,
 }
+
+
+def _for_editors(schema: dict[str, Any]) -> None:
+    """List both spellings of each key, and no default: an absent option is left to the planner."""
+    properties = schema["properties"]
+    for name, described in list(properties.items()):
+        del described["default"]
+        properties |= dict.fromkeys(_spellings(name).choices, described)
+
+
 OptionsFile = create_model(
     "OptionsFile",
     __doc__="The options of `autoshard plan`, for `--config`. Paths are relative to the file.",
-    __config__=ConfigDict(extra="forbid", alias_generator=AliasGenerator(validation_alias=_spellings)),
+    __config__=ConfigDict(
+        extra="forbid", alias_generator=AliasGenerator(validation_alias=_spellings), json_schema_extra=_for_editors
+    ),
     **{name: (kind, None) for name, kind in _FILE_FIELDS.items()},  # type: ignore[call-overload]
 )
 

@@ -9,12 +9,7 @@ from autoshard_cli.cli.flags import Format, Output
 from autoshard_cli.cli.output import Destination
 from autoshard_cli.errors import InputError, did_you_mean
 
-_SCHEMAS = {
-    "graph": "autoshard_cli.readers.graph_format:GraphFile",
-    "topology": "autoshard_cli.readers.topology_format:TopologyFile",
-    "options": "autoshard_cli.api.request:OptionsFile",
-    "plan": "autoshard_cli.plan.schema:Plan",
-}
+_SCHEMAS = ("graph", "topology", "options", "plan")
 
 
 def diff(
@@ -54,15 +49,14 @@ def ops(
       autoshard ops
       autoshard ops MatMul
     """
+    from autoshard_cli.ops import catalogue
     from autoshard_cli.ops.library import lookup
-    from autoshard_cli.ops.registry import BUILT_IN
-    from autoshard_cli.report.reference import operator_entry, operator_report, operators_report
+    from autoshard_cli.report.reference import operator_report, operators_report
 
-    entries = list(map(operator_entry, BUILT_IN.values() if name is None else [lookup(name, {})]))
-    data = {"format_version": 1, "operators": entries}
-    Destination.of(output, format).show(
-        data, lambda: operator_report(entries[0]) if name else operators_report(entries)
-    )
+    one = None if name is None else lookup(name, {})
+    rows = [catalogue.row(one, example) for example in one.examples] if one else catalogue.rows()
+    data = {"format_version": 1, "operators": rows}
+    Destination.of(output, format).show(data, lambda: operator_report(one, rows) if one else operators_report(rows))
 
 
 def topologies(format: Format = None, output: Output = None) -> None:
@@ -93,10 +87,13 @@ def schema(
       autoshard schema graph -o graph.schema.json
     """
     import json
-    from pkgutil import resolve_name
+
+    from autoshard_cli.api.request import OptionsFile
+    from autoshard_cli.plan.schema import Plan
+    from autoshard_cli.readers.schemas import file_schema, graph_schema, topology_schema
 
     if kind.casefold() not in _SCHEMAS:
         raise InputError(f"no schema is named {kind!r}", did_you_mean(kind, _SCHEMAS) or f"Use {', '.join(_SCHEMAS)}.")
-    found = resolve_name(_SCHEMAS[kind.casefold()]).model_json_schema()
-    text = json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **found}, indent=2)
-    Destination.of(output, "json").write(text + "\n")
+    makers = (graph_schema, topology_schema, lambda: file_schema(OptionsFile), lambda: file_schema(Plan))
+    found = makers[_SCHEMAS.index(kind.casefold())]()
+    Destination.of(output, "json").write(json.dumps(found, indent=2) + "\n")

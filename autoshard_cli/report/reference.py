@@ -1,16 +1,14 @@
 """The operator types and the device presets."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from autoshard_cli.cluster.topology import Device, Level
-from autoshard_cli.ops.library import apply
-from autoshard_cli.ops.registry import Definition, Example
-from autoshard_cli.ops.rule import Rule
+from autoshard_cli.ops.catalogue import Row
+from autoshard_cli.ops.registry import Definition
 from autoshard_cli.readers.topology_file import DEFAULT_PRESET, Preset
 from autoshard_cli.report import figures
-from autoshard_cli.report.document import Block, Facts, Report, Section, Table, Toned
+from autoshard_cli.report.document import Report, Section, Table, Toned
 from autoshard_cli.report.folding import fold
 
 NOTATION = Toned(
@@ -20,74 +18,23 @@ NOTATION = Toned(
 )
 
 
-@dataclass(frozen=True)
-class RuleExample:
-    inputs: list[list[int]]
-    attrs: Mapping[str, Any]
-    outputs: list[list[int]]
-    rule: str
-    exchanges: list[str]
-    flops: int
-
-
-@dataclass(frozen=True)
-class OperatorEntry:
-    name: str
-    family: str
-    attributes: dict[str, str]
-    examples: list[RuleExample]
-
-
-def operator_entry(definition: Definition) -> OperatorEntry:
-    attributes = {
-        name: kind.wanted
-        + ("; required" if kind.required else "; optional" if kind.default is None else f"; default {kind.default}")
-        for name, kind in definition.kinds.items()
-    }
-    return OperatorEntry(
-        definition.name, definition.family, attributes, [_example(definition, each) for each in definition.examples]
-    )
-
-
-def _example(definition: Definition, example: Example) -> RuleExample:
-    rule, _ = apply(definition, example.shapes, example.dtypes, example.attrs, "float32")
-    inputs, outputs = (list(map(list, shapes)) for shapes in (example.shapes, rule.output_shapes))
-    return RuleExample(inputs, example.attrs, outputs, str(rule), exchanges(rule), rule.flops)
-
-
-def exchanges(rule: Rule) -> list[str]:
-    found = []
-    for each in rule.exchanges:
-        kind = f"{each.kind}({each.reduce})" if each.reduce else each.kind
-        found.append(f"{kind} over {' '.join(rule.factors[factor].name for factor in each.over)}")
-    return found
-
-
-def operators_report(entries: Sequence[OperatorEntry]) -> Report:
+def operators_report(rows: Sequence[Row]) -> Report:
     hint = "`autoshard ops NAME` shows a type's attributes and more of its rules."
-    sections = [Section(figures.counted(len(entries), "operator type"), [NOTATION, Toned(hint, "faint")])]
-    for family in fold(entries, lambda entry: entry.family):
-        rows = [
-            [", ".join(entry.name for entry in alike), alike[0].examples[0].rule]
-            for alike in fold(family, lambda entry: entry.examples[0].rule)
-        ]
-        sections.append(Section(family[0].family.capitalize(), [Table(["Type", "Rule"], rows)]))
+    sections = [Section(figures.counted(len(rows), "operator type"), [NOTATION, Toned(hint, "faint")])]
+    for family in fold(rows, lambda row: row.family):
+        cells = [[", ".join(row.name for row in alike), alike[0].rule] for alike in fold(family, lambda row: row.rule)]
+        sections.append(Section(family[0].family.capitalize(), [Table(["Type", "Rule"], cells)]))
     return sections
 
 
-def operator_report(entry: OperatorEntry) -> Report:
-    rows = [
-        [
-            ", ".join(map(figures.product, example.inputs)),
-            " ".join(f"{name}={value}" for name, value in example.attrs.items()),
-            example.rule,
-            ", ".join(example.exchanges),
-        ]
-        for example in entry.examples
+def operator_report(definition: Definition, rows: Sequence[Row]) -> Report:
+    attributes = [
+        [spelling, kind.wanted] for spelling, kind in zip(rows[0].attrs, definition.kinds.values(), strict=True)
     ]
-    blocks: list[Block] = [Facts(list(entry.attributes.items())) if entry.attributes else "No attributes."]
-    rules = Section("Rules", [Table(["Inputs", "Attributes", "Rule", "Exchanges"], rows), NOTATION])
-    return [Section(f"{entry.name} ({entry.family})", blocks), rules]
+    rules = Table(["Example", "Rule", "Exchanges"], [[row.example, row.rule, ", ".join(row.exchanges)] for row in rows])
+    sections = [Section(f"{definition.name} ({definition.family})", [rules, NOTATION])]
+    key = Toned("`=` gives a default, and `?` marks one that may be left out.", "faint")
+    return sections + [Section("Attributes", [Table(["Attribute", "Takes"], attributes), key])] * bool(attributes)
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def mesh_text(plan: Plan) -> str:
 def schedule_text(plan: Plan) -> str:
     schedule = plan.schedule
     passes = counted(schedule.microbatches, "microbatch", "microbatches")
-    parts = [plan.origin.options.phase]
+    parts: list[str] = [plan.origin.options.phase]
     if schedule.microbatches > 1:
         parts.append(passes + (f" of {schedule.microbatch} per replica" if schedule.microbatch else ""))
     if schedule.interleave > 1:

@@ -92,12 +92,8 @@ def _op_box(copies: list[PlannedOp], steps: list[Step], views: Views) -> Box:
 
 
 def _route(links: list[tuple[int, int]], talks: list[bool]) -> tuple[list[tuple[str, bool]], int]:
-    """Neighbours are joined straight down. Other edges take lanes on the left, one for each source, short ones inside."""
-    reach = {
-        source: max(target for _, target in group)
-        for group in fold(links, lambda link: link[0])
-        for source, _ in group[:1]
-    }
+    """Neighbours are joined straight down. Each other source takes a lane on the left, the shortest innermost."""
+    reach = dict(sorted(links))
     taken: list[list[tuple[int, int]]] = [[] for _ in range(_MOST_LANES)]
     lanes = {}
     for source in sorted(
