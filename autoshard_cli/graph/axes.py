@@ -11,6 +11,9 @@ from autoshard_cli.ops.rule import Cut, Dims, Rule
 Spot = tuple[int, int]
 """A dimension or a factor, and the stride of the traced axis within it."""
 
+Crossing = tuple[int, list[Spot | None]]
+"""The factor that holds the axis, and where the axis lies in each of the operator's tensors."""
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -40,13 +43,15 @@ def trace_experts(graph: Graph) -> Trace:
     return _trace(graph, seeds)
 
 
-def _trace(graph: Graph, seeds: Sequence[tuple[Tensor, int]]) -> Trace:
+def _trace(graph: Graph, seeds: Sequence[tuple[Tensor, int]], size: int | None = None) -> Trace:
+    """Follow the major `size` parts of the seeds' dimension."""
     if not seeds:
         return Trace(1, {}, {})
-    size = seeds[0][0].shape[seeds[0][1]]
-    spots: dict[str, Spot] = {tensor.name: (dim, 1) for tensor, dim in seeds}
+    whole = seeds[0][0].shape[seeds[0][1]]
+    size = size or whole
+    spots: dict[str, Spot] = {tensor.name: (dim, whole // size) for tensor, dim in seeds}
     factors: dict[int, int] = {}
-    crossings: dict[object, tuple[int, list[Spot | None]] | None] = {}
+    crossings: dict[object, Crossing | int | None] = {}
     queue = list(spots)
     for tensor in queue:
         ports = list(graph.consumers[tensor])
@@ -60,7 +65,10 @@ def _trace(graph: Graph, seeds: Sequence[tuple[Tensor, int]]) -> Trace:
             key = (op.rule, port, spots[tensor])
             if key not in crossings:
                 crossings[key] = _cross(op.rule, port, spots[tensor], size)
-            if crossing := crossings[key]:
+            crossing = crossings[key]
+            if isinstance(crossing, int):
+                return _trace(graph, seeds, crossing)
+            if crossing:
                 factors[at] = crossing[0]
                 for other, spot in zip(op.inputs + op.outputs, crossing[1], strict=True):
                     if spot and other not in spots:
@@ -69,8 +77,8 @@ def _trace(graph: Graph, seeds: Sequence[tuple[Tensor, int]]) -> Trace:
     return Trace(size, {tensor: dim for tensor, (dim, _) in spots.items()}, factors)
 
 
-def _cross(rule: Rule, port: int, spot: Spot, size: int) -> tuple[int, list[Spot | None]] | None:
-    """The factor that holds the major end of the axis, and where that lies in each of the operator's tensors."""
+def _cross(rule: Rule, port: int, spot: Spot, size: int) -> Crossing | int | None:
+    """Where a reshape splits the axis, as tokens into samples and positions, the size of its major part instead."""
     tensors = rule.inputs + rule.outputs
     dim, stride = spot
     for factor in reversed(tensors[port][dim]):
@@ -78,7 +86,8 @@ def _cross(rule: Rule, port: int, spot: Spot, size: int) -> tuple[int, list[Spot
         if stride * size <= extent:
             return factor, [_find(rule, dims, factor, stride) for dims in tensors]
         if stride % extent:
-            return None
+            major, left = divmod(stride * size, extent)
+            return None if left or extent % stride else major
         stride //= extent
     return None
 

@@ -38,7 +38,10 @@ def find_layers(graph: Graph) -> list[Run]:
         starts = range(low + begin, low + begin + length % period + 1)
         start = min(starts, key=lambda at: crossing[at + period])
         end = start + length // period * period
-        runs.append(Run(tuple(tuple(positions[at : at + period]) for at in range(start, end, period))))
+        made = {name for op in ops[start : start + period] for name in op.outputs}
+        # Twins side by side, such as key and value projections, are not layers.
+        if any(not made.isdisjoint(op.inputs) for op in ops[start + period : start + 2 * period]):
+            runs.append(Run(tuple(tuple(positions[at : at + period]) for at in range(start, end, period))))
         stretches += [(low, start), (end, high)]
     return sorted(runs, key=lambda run: run.copies[0])
 

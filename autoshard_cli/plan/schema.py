@@ -52,6 +52,14 @@ class TensorUse(Record):
     partial: list[int] = []  # axes over which an output is still a partial sum when it leaves its operator
 
 
+class SharedLayout(Record):
+    """The layout that an output with several consumers is moved to once, for all of them."""
+
+    tensor: str
+    device_matrix: list[int]
+    map: Map
+
+
 class PlannedOp(Record):
     name: str
     type: str
@@ -64,6 +72,7 @@ class PlannedOp(Record):
     inputs: list[TensorUse]
     outputs: list[TensorUse]
     loss_divisor: int
+    shared: list[SharedLayout] = []
     chunk: int = 0  # position in the pipeline; chunk c runs on stage c mod stages
     layer: tuple[int, int, int] | None = None  # in a run of identical layers: the run, the copy, the place in it
     pinned: bool = False

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from enum import Enum
+from math import prod
 from typing import NamedTuple, Protocol
 
 from autoshard_cli.ops.rule import Cut
@@ -46,6 +47,9 @@ class Mesh(NamedTuple):
             # An axis that cannot do its job here repeats the work instead.
             family = on_mesh(site, passes, self.matrix, tuple(tuple({*each, REPEAT}) for each in choices))
         return Candidates(site, passes, [family])
+
+    def degree(self, *roles: Role) -> int:
+        return prod(size for size, role in zip(self.matrix, self.roles, strict=True) if role in roles)
 
     def replica(self) -> tuple[int, "Mesh"]:
         """How many replicas share the batch, and a mesh that offers one replica all that this one does."""

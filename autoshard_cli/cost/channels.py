@@ -1,0 +1,49 @@
+"""The parts of a cost. Every table has some of these, and a schedule weighs each in its own way."""
+
+from collections.abc import Mapping
+from enum import IntEnum, auto
+
+from autoshard_cli.sharding.layout import Floats
+
+
+class Channel(IntEnum):
+    BARRED = 0  # infinite where a choice is not allowed
+
+    # Seconds in each microbatch; communication counts only where compute does not hide it.
+    COMPUTE_FORWARD = auto()
+    COMPUTE_BACKWARD = auto()
+    LAUNCH_FORWARD = auto()  # the part of a kernel's time that no cut reduces
+    LAUNCH_BACKWARD = auto()
+    EXCHANGE_FORWARD = auto()  # an operator's own collectives
+    EXCHANGE_BACKWARD = auto()
+    MOVE_FORWARD = auto()  # redistribution
+    MOVE_BACKWARD = auto()
+    PARAMETER_FORWARD = auto()
+    PARAMETER_BACKWARD = auto()
+    SEND = auto()  # each way, if the tensor comes from another stage
+
+    # Seconds in each step.
+    SYNC = auto()
+    UPDATE = auto()
+    TIE = auto()  # if another stage holds a copy of the parameter
+
+    # Bytes on one device.
+    WEIGHTS = auto()
+    GRADIENTS = auto()
+    OPTIMIZER = auto()
+    SAVED = auto()  # from forward until backward, for each microbatch
+    HELD = auto()  # a tensor's slice, for when it is a checkpoint or, in inference, merely alive
+    WORKING = auto()  # only while the operator runs
+
+
+LAUNCH = [Channel.LAUNCH_FORWARD, Channel.LAUNCH_BACKWARD]
+COMPUTE = [Channel.COMPUTE_FORWARD, Channel.COMPUTE_BACKWARD, *LAUNCH]
+EXCHANGE = [Channel.EXCHANGE_FORWARD, Channel.EXCHANGE_BACKWARD]
+MOVE = [Channel.MOVE_FORWARD, Channel.MOVE_BACKWARD]
+PARAMETER = [Channel.PARAMETER_FORWARD, Channel.PARAMETER_BACKWARD]
+PASS = COMPUTE + EXCHANGE + MOVE + PARAMETER
+FORWARD, BACKWARD = PASS[::2], PASS[1::2]
+REDONE = FORWARD[:-1]  # recomputation runs on the parameters that backward gathers anyway
+STATIC = [Channel.WEIGHTS, Channel.GRADIENTS, Channel.OPTIMIZER]
+
+Costs = Mapping[Channel, Floats | float]

@@ -1,0 +1,68 @@
+"""The memory model, which every cost model shares."""
+
+import numpy as np
+
+from autoshard_cli.cluster.tuning import Tuning
+from autoshard_cli.cost.channels import Channel, Costs
+from autoshard_cli.cost.model import Edge, Policy, Replicas
+from autoshard_cli.sharding.candidates import Candidates
+from autoshard_cli.sharding.site import Use
+
+
+class MemoryModel:
+    def __init__(self, tuning: Tuning, policy: Policy) -> None:
+        self.tuning = tuning
+        self.policy = policy
+
+    def operator(self, candidates: Candidates) -> Costs:
+        site, slices = candidates.site, candidates.slice_bytes
+        inputs = len(site.rule.inputs)
+        if site.rule.view:
+            return {}
+        if not self.policy.training:
+            return {Channel.WORKING: slices[inputs:].sum(0)}
+        # Backward holds the gradients of the outputs and of the inputs at once; parameters have a buffer already.
+        held = [port for port, has in enumerate(site.gradients) if has and (port >= inputs or not site.weights[port])]
+        return {
+            Channel.SAVED: slices[[inputs + slot for slot in site.saved_outputs]].sum(0),
+            Channel.WORKING: slices[held or slice(inputs, None)].sum(0),
+        }
+
+    def arrival(self, use: Use, source: Candidates, port: int) -> Costs:
+        return {} if use.target.weights[use.target_port] else {Channel.HELD: source.slice_bytes[port]}
+
+    def edge(self, edge: Edge) -> Costs:
+        """A tensor that is gathered for use is saved as its shard, and gathered again in backward."""
+        use, p = edge.use, edge.moves.phases
+        travels = p.travelling != 0
+        arrived = edge.slice_bytes(p.after_gather | p.late)
+        costs = {Channel.WORKING: travels * np.maximum(edge.slice_bytes(p.after_gather), edge.slice_bytes(p.cut))}
+        if use.saves:
+            copied = (p.scatter | p.reduce | p.exchange) != 0
+            kept = np.where(p.gather != 0, edge.slice_bytes(p.before_gather), arrived)
+            if use.first and use.source_saves:
+                costs[Channel.SAVED] = edge.slice_bytes(p.cut) + kept * copied
+            else:
+                costs[Channel.SAVED] = kept * (copied | use.first)
+        return costs
+
+    def parameter(self, replicas: Replicas, user: Candidates, rows: slice) -> Costs:
+        storage, whole, width = replicas.storage, replicas.elements, replicas.width
+        shard = np.ceil(whole / replicas.shards)
+        sharded = replicas.shards > 1
+        by_rows = storage.shard is not None
+        transient = storage.zero == 3 or (by_rows and (self.policy.regather_shards or not self.policy.training))
+        gathered = whole * sharded * width
+        costs = {
+            Channel.WEIGHTS: shard * width + gathered * (not transient) if by_rows or transient else whole * width,
+            # The next parameter is fetched while this one is in use.
+            Channel.WORKING: 2 * gathered * transient,
+        }
+        if replicas.stored.trained:
+            scattered = storage.zero >= 2 or (by_rows and replicas.passes == 1)
+            gradient_width = max(width, self.tuning.gradient_bytes)
+            master = 4 if width < 4 else 0
+            costs[Channel.GRADIENTS] = (shard if scattered else whole) * gradient_width
+            costs[Channel.OPTIMIZER] = shard * (self.tuning.optimizer_bytes + master)
+            costs[Channel.WORKING] += whole * sharded * scattered * gradient_width
+        return costs

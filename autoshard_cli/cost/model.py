@@ -1,0 +1,114 @@
+"""What a cost model is asked, and the facts about edges and parameters that it is given."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from autoshard_cli.cost.channels import Costs
+from autoshard_cli.ops.dtypes import WIDTHS
+from autoshard_cli.sharding.candidates import Candidates, Family
+from autoshard_cli.sharding.collectives import Forward, shard_replicas
+from autoshard_cli.sharding.layout import Floats, Ints, Matrix, group_sizes
+from autoshard_cli.sharding.moves import Moves
+from autoshard_cli.sharding.site import Site, Storage, Stored, Use
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The user's choices that change what a placement costs."""
+
+    training: bool = True
+    all_to_all: bool = True
+    gradient_fp32_sync: bool = True
+    regather_shards: bool = False  # an optimizer-sharded parameter is gathered again for backward
+
+
+@dataclass(frozen=True, eq=False)
+class Edge:
+    """The distinct moves of one use of a tensor."""
+
+    use: Use
+    matrix: Matrix
+    moves: Moves
+    bytes: int  # of the whole tensor, in one microbatch
+
+    @property
+    def gradient(self) -> bool:
+        return self.use.target.gradients[self.use.target_port]
+
+    def slice_bytes(self, cut: Ints) -> Floats:
+        return self.bytes / group_sizes(self.matrix)[cut]
+
+
+@dataclass(frozen=True, eq=False)
+class Replicas:
+    """One parameter under one storage, for each placement of a family."""
+
+    stored: Stored
+    storage: Storage
+    family: Family
+    passes: int
+
+    @property
+    def width(self) -> int:
+        return WIDTHS[self.stored.site.dtypes[self.stored.port]]
+
+    @cached_property
+    def mask(self) -> Ints:
+        """The axes along which devices hold the same slice."""
+        cut: Ints = self.family.masks @ self.stored.site.incidence[:, self.stored.port]
+        return cut ^ ((1 << len(self.family.matrix)) - 1)
+
+    @cached_property
+    def count(self) -> Ints:
+        return group_sizes(self.family.matrix)[self.mask]
+
+    @cached_property
+    def elements(self) -> Floats:
+        """In one slice."""
+        site = self.stored.site
+        return site.elements(site.ports[self.stored.port], 1) * self.count / group_sizes(self.family.matrix)[-1]
+
+    @cached_property
+    def shards(self) -> Ints:
+        """Into how many parts the storage cuts a slice."""
+        if self.storage.shard is None:
+            return self.count if self.storage.zero else np.ones_like(self.count)
+        site, size = self.stored.site, self.storage.shard
+        rows = list((site.ports[self.stored.port] or [()])[0])
+        extent = site.elements((tuple(rows),), 1) // group_sizes(self.family.matrix)[self.family.masks[:, rows].sum(1)]
+        possible = np.array([shard_replicas(self.family.matrix, mask, size) is not None for mask in self.mask.tolist()])
+        wanted = np.full_like(self.count, size) if size else self.count
+        return np.where(possible & (extent % wanted == 0), wanted, 1)
+
+
+class CostModel(Protocol):
+    """Each method gives arrays with one element for each candidate, move or placement."""
+
+    def operator(self, candidates: Candidates) -> Costs: ...
+
+    def arrival(self, use: Use, source: Candidates, port: int) -> Costs:
+        """What depends only on the layout that a tensor comes in."""
+
+    def edge(self, edge: Edge) -> Costs: ...
+
+    def parameter(self, replicas: Replicas, user: Candidates, rows: slice) -> Costs:
+        """`rows` are the candidates of `user` that `replicas` covers."""
+
+
+def forward_group(site: Site, family: Family, step: Forward) -> Ints:
+    """The axes of a forward step's group, for each placement; none where the step does not happen."""
+    group: Ints = family.masks[:, step.over].sum(1)
+    if site.rule.cross_batch is not None:
+        group = group * (family.masks[:, site.rule.cross_batch] != (1 << len(family.matrix)) - 1)
+    return group
+
+
+def forward_bytes(site: Site, passes: int, family: Family, step: Forward) -> Floats:
+    """The larger of one device's input and output."""
+    factors = [f for dim in step.payload for f in dim if not (step.kind == "AllGather" and f in step.over)]
+    pieces = group_sizes(family.matrix)[family.masks[:, factors].sum(1)]
+    size: Floats = site.elements(step.payload, passes) * step.element_bytes / pieces
+    return size

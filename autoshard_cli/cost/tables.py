@@ -1,0 +1,86 @@
+"""Cost tables: a cost model's figures for every choice, or pair of choices, that a term depends on."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+
+import numpy as np
+
+from autoshard_cli.cost.channels import Channel, Costs
+from autoshard_cli.cost.model import CostModel, Edge, Replicas
+from autoshard_cli.sharding.candidates import Candidates
+from autoshard_cli.sharding.layout import Floats, Ints
+from autoshard_cli.sharding.moves import moves_between
+from autoshard_cli.sharding.site import Stored, Use
+
+_CACHED = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    channels: list[int]
+    values: Floats  # [channel, entry]
+    index: Ints  # the entry of each choice, or of each pair of choices
+
+
+class Tabulator:
+    def __init__(self, models: Sequence[CostModel], all_to_all: bool) -> None:
+        self._models = models
+        self._all_to_all = all_to_all
+        self.operator = lru_cache(_CACHED)(self._operator)
+        self.arrival = lru_cache(_CACHED)(self._arrival)
+        self.edge = lru_cache(_CACHED)(self._edge)
+        self.parameter = lru_cache(_CACHED)(self._parameter)
+
+    def _operator(self, candidates: Candidates) -> Table:
+        return _table([self._ask(lambda model: model.operator(candidates), candidates.count)], _row(candidates.count))
+
+    def _arrival(self, use: Use, source: Candidates) -> Table:
+        port = use.target_port if use.source is None else use.source_port
+        return _table([self._ask(lambda model: model.arrival(use, source, port), source.count)], _row(source.count))
+
+    def _edge(self, use: Use, source: Candidates, target: Candidates) -> Table:
+        parts: list[tuple[Costs, int]] = []
+        blocks: list[list[Ints]] = []
+        for sources in source.layouts(use.source_port):
+            blocks.append([])
+            for targets in target.layouts(use.target_port):
+                edge = Edge(
+                    use, *moves_between(sources, targets, self._all_to_all), target.whole_bytes[use.target_port]
+                )
+                before = sum(count for _, count in parts)
+                blocks[-1].append(edge.moves.index + before if before else edge.moves.index)
+                parts.append(self._ask(lambda model: model.edge(edge), len(edge.moves.phases.cut)))  # noqa: B023
+        return _table(parts, blocks[0][0] if len(parts) == 1 else np.block(blocks))
+
+    def _parameter(self, stored: Stored, user: Candidates) -> Table:
+        parts = []
+        for storage in stored.storages:
+            start = 0
+            for family in user.families:
+                replicas = Replicas(stored, storage, family, user.passes)
+                rows = slice(start, start := start + len(family.factors))
+                parts.append(self._ask(lambda m: m.parameter(replicas, user, rows), len(family.factors)))  # noqa: B023
+        return _table(parts, _row(len(stored.storages) * user.count).reshape(-1, user.count))
+
+    def _ask(self, question: Callable[[CostModel], Costs], count: int) -> tuple[Costs, int]:
+        costs: dict[Channel, Floats | float] = {}
+        for model in self._models:
+            costs.update(question(model))
+        return costs, count
+
+
+@cache
+def _row(count: int) -> Ints:
+    return np.arange(count)
+
+
+def _table(parts: Sequence[tuple[Costs, int]], index: Ints) -> Table:
+    channels = list({channel.value: None for costs, _ in parts for channel in costs})
+    values = np.zeros((len(channels), sum(count for _, count in parts)))
+    start = 0
+    for costs, count in parts:
+        for channel, figures in costs.items():
+            values[channels.index(channel), start : start + count] = figures
+        start += count
+    return Table(channels, values, index)

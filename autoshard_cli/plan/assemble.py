@@ -1,0 +1,146 @@
+"""A solution written out as a plan. Whatever search found it, the time model costs it here."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from math import ceil, inf
+
+import numpy as np
+
+from autoshard_cli.plan import breakdown
+from autoshard_cli.plan.comm import Communication
+from autoshard_cli.plan.listing import Listing
+from autoshard_cli.plan.options import Recipe
+from autoshard_cli.plan.origin import graph_digest, topology_digest
+from autoshard_cli.plan.schema import Baseline, Cost, Hardware, Loss, Model, Origin, Plan, Schedule
+from autoshard_cli.plan.setup import Setup
+from autoshard_cli.search.problem import Problem
+from autoshard_cli.search.workbench import Solution
+from autoshard_cli.sharding.candidates import Candidates
+from autoshard_cli.sharding.layout import Matrix, coarsen
+from autoshard_cli.sharding.mesh import Mesh
+from autoshard_cli.sharding.placement import Placement
+from autoshard_cli.sharding.site import Site
+
+
+@dataclass(frozen=True)
+class Proof:
+    """What the search learnt besides the solution."""
+
+    bound: float
+    space: str
+    baselines: list[Baseline]
+    recipe: Recipe | None
+
+
+def assemble(setup: Setup, found: Solution, proof: Proof) -> Plan:
+    request, graph, topology = setup.request, setup.request.graph, setup.request.topology
+    sites = [v for v, subject in enumerate(setup.skeleton.variables) if isinstance(subject, Site)]
+    placements = {variable: found.placement(variable) for variable in sites}
+    mesh = found.space.matrix if isinstance(found.space, Mesh) else None
+    if mesh and not (request.options.mesh or request.plain):
+        mesh, placements = _on_coarsest_mesh(mesh, placements)
+    picks = [0 if variable in placements else pick for variable, pick in enumerate(found.picks)]
+    solution = Solution.of(found.space, settled(setup, placements, found.problem.passes), found.ledger, picks)
+
+    comm = Communication(setup, solution)
+    listing = Listing(comm, mesh, found.problem.domains)
+    loss = None
+    if request.policy.training:
+        position, slot = graph.producers[graph.objective]
+        loss = Loss(op=graph.ops[position].name, tensor=graph.objective, divisor=listing.divisor(position, slot))
+    objective = (solution if setup.searched is setup.timed else found).outcome.seconds
+    return Plan(
+        devices=request.devices,
+        rank=request.options.rank,
+        model=Model(
+            name=graph.name,
+            operators=len(graph.ops),
+            parameters=graph.parameter_count,
+            forward_flops=graph.forward_flops,
+            opaque=[op.name for op in graph.ops if op.definition.opaque],
+            dims=dict(graph.dims),
+            notes=list(graph.notes),
+        ),
+        hardware=Hardware(
+            topology=topology.name,
+            device=topology.device.name,
+            levels=[(level.name, level.size) for level in topology.levels],
+        ),
+        origin=Origin(
+            graph=graph_digest(graph),
+            topology=topology_digest(topology),
+            options=request.options.model_copy(update={"rank": 0}),
+        ),
+        space=proof.space,
+        schedule=_schedule(solution, mesh),
+        ops=listing.operators(),
+        parameters=listing.parameters(),
+        comm=comm.steps,
+        groups=comm.groups,
+        loss=loss,
+        cost=_cost(setup, solution, objective, min(proof.bound, objective)),
+        baselines=proof.baselines,
+        recipe=proof.recipe,
+    )
+
+
+def settled(setup: Setup, placements: dict[int, Placement], passes: int) -> Problem:
+    """The timed problem in which each operator's variable has only the given placement."""
+
+    @cache
+    def only(site: Site, placement: Placement) -> Candidates:
+        return Candidates.of(site, passes, [placement])
+
+    variables = enumerate(setup.skeleton.variables)
+    candidates = [only(site, placements[v]) if isinstance(site, Site) else None for v, site in variables]
+    return Problem(setup.skeleton, setup.timed.tabulator, passes, candidates)
+
+
+def _on_coarsest_mesh(mesh: Matrix, placements: dict[int, Placement]) -> tuple[Matrix, dict[int, Placement]]:
+    matrix, rows = coarsen(
+        mesh, np.array([each.factors for each in placements.values()], np.int64).reshape(-1, len(mesh))
+    )
+    pairs = zip(placements.items(), rows.tolist(), strict=True)
+    return matrix, {variable: replace(each, matrix=matrix, factors=tuple(row)) for (variable, each), row in pairs}
+
+
+def _schedule(solution: Solution, mesh: Matrix | None) -> Schedule:
+    ledger, skeleton, passes = solution.ledger, solution.problem.skeleton, solution.problem.passes
+    batch, segments = skeleton.survey.batch, ledger.recomputation.segments
+    sites = [
+        (v, site) for v, site in enumerate(skeleton.variables) if isinstance(site, Site) and site.batch is not None
+    ]
+    heaviest = max(sites, key=lambda pair: pair[1].rule.flops, default=None)
+    replicas = solution.placement(heaviest[0]).cut([heaviest[1].batch or 0]) if heaviest else 0
+    recomputed = len(set(segments[segments >= 0].tolist()))
+    return Schedule(
+        mesh=None if mesh is None else list(mesh or [1]),
+        stages=ledger.partition.stages,
+        interleave=ledger.partition.interleave,
+        microbatches=passes,
+        microbatch=max(1, batch.size // passes // replicas) if replicas else None,
+        recompute=ledger.recomputation.mode if recomputed else "none",
+        recomputed_layers=recomputed,
+    )
+
+
+def _cost(setup: Setup, solution: Solution, objective: float, bound: float) -> Cost:
+    request, survey, seconds = setup.request, setup.skeleton.survey, solution.outcome.seconds
+    graph = request.graph
+    flops = graph.forward_flops * (3 if request.policy.training else 1)
+    samples = survey.batch.size / seconds if survey.batch.factors and seconds else None
+    has_tokens = samples and survey.sequence.factors and survey.attention_cores
+    return Cost(
+        objective=objective,
+        lower_bound=bound,
+        gap=max(0.0, round(objective / bound - 1, 9)) if bound > 0 else float(objective > 0),
+        step_seconds=seconds,
+        memory_bytes=ceil(solution.outcome.memory),
+        memory_limit=None if request.limit == inf else int(request.limit),
+        time=breakdown.time_by_kind(solution),
+        stages=breakdown.stage_costs(solution),
+        live_at_peak=breakdown.live_at_peak(solution),
+        mfu=flops / (seconds * request.devices * setup.time_model.roofline.peak(graph.dtype)) if seconds else 0.0,
+        samples_per_second=samples,
+        tokens_per_second=samples * survey.sequence.size if samples and has_tokens else None,
+    )

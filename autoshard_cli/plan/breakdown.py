@@ -1,0 +1,83 @@
+"""Where a solution's time and memory go."""
+
+from math import ceil
+
+import numpy as np
+
+from autoshard_cli.cost.channels import BACKWARD, COMPUTE, EXCHANGE, FORWARD, MOVE, PARAMETER, REDONE, Channel
+from autoshard_cli.errors import NoPlanFitsError
+from autoshard_cli.plan.request import Request
+from autoshard_cli.plan.schema import StageCost
+from autoshard_cli.search.workbench import Solution
+
+_MEMORY_KINDS = {
+    "weights": [Channel.WEIGHTS],
+    "gradients": [Channel.GRADIENTS],
+    "optimizer": [Channel.OPTIMIZER],
+    "activations": [Channel.SAVED, Channel.HELD],
+    "temporaries": [Channel.WORKING],
+}
+
+
+def time_by_kind(solution: Solution) -> dict[str, float]:
+    """On the slowest stage. Communication counts only where compute does not hide it."""
+    ledger, values, passes = solution.ledger, solution.values, solution.problem.passes
+    each, once = solution.outcome.focus
+    in_passes, in_step = passes * ledger.counts[each] @ values, ledger.counts[once] @ values
+    stage_seconds = ledger.stage_seconds(values)[0]
+    seconds = {
+        "compute": in_passes[COMPUTE].sum(),
+        "recomputation": passes * (ledger.redone[each] @ values[:, REDONE]).sum(),
+        "operator_collectives": in_passes[EXCHANGE].sum(),
+        "redistribution": in_passes[MOVE].sum(),
+        "parameter_traffic": in_passes[PARAMETER].sum(),
+        "gradient_sync": in_step[Channel.SYNC] + ledger.ties[once] @ values[:, Channel.TIE],
+        "pipeline_sends": passes * (1 + ledger.training) * ledger.sends[each] @ values[:, Channel.SEND],
+        "bubble": np.delete(stage_seconds, each).sum() / ledger.partition.interleave,
+        "optimizer": in_step[Channel.UPDATE],
+    }
+    return {kind: float(figure) for kind, figure in seconds.items()}
+
+
+def memory_by_kind(solution: Solution, place: int) -> dict[str, int]:
+    totals = (solution.ledger.memory_weights(solution.problem.passes, place) * solution.values).sum(0)
+    return {kind: round(totals[channels].sum()) for kind, channels in _MEMORY_KINDS.items()}
+
+
+def stage_costs(solution: Solution) -> list[StageCost]:
+    ledger, values = solution.ledger, solution.values
+    memory = ledger.memory_by_place(values, solution.problem.passes)
+    sends = ledger.sends @ values[:, Channel.SEND]
+    forward = ledger.counts @ values[:, FORWARD].sum(1) + sends
+    backward = ledger.counts @ values[:, BACKWARD].sum(1) + ledger.redone @ values[:, REDONE].sum(1)
+    starts = [0, *(ledger.stage_ends[:-1] + 1)]
+    return [
+        StageCost(
+            forward_seconds=forward[stage],
+            backward_seconds=backward[stage] + sends[stage] * ledger.training,
+            memory=memory_by_kind(solution, start + int(memory[start : end + 1].argmax())),
+        )
+        for stage, (start, end) in enumerate(zip(starts, ledger.stage_ends, strict=True))
+    ]
+
+
+def live_at_peak(solution: Solution) -> list[str]:
+    ledger, skeleton = solution.ledger, solution.problem.skeleton
+    alive = ledger.alive_at(solution.outcome.peak)
+    occurrences = np.sort(ledger.spans.occurrences[alive[solution.values.ravel()[ledger.spans.cells[alive]] > 0]])
+    return list(dict.fromkeys(skeleton.occurring_tensors[each] for each in occurrences.tolist()))
+
+
+def no_plan_fits(request: Request, smallest: Solution) -> NoPlanFitsError:
+    least, kinds = ceil(smallest.outcome.memory), memory_by_kind(smallest, smallest.outcome.peak)
+    parts = ", ".join(f"{kind} {_size(size)}" for kind, size in sorted(kinds.items(), key=lambda p: -p[1]) if size)
+    return NoPlanFitsError(
+        f"no plan fits in {_size(request.limit)} on each of {request.devices} devices. "
+        f"The least that would is {_size(least, round_up=True)} (--memory {least}): {parts}."
+    )
+
+
+def _size(count: float, round_up: bool = False) -> str:
+    power = min(4, max(0, (int(count).bit_length() - 1) // 10))
+    hundredths = count / 1024**power * 100
+    return f"{(ceil(hundredths) if round_up else round(hundredths)) / 100:g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

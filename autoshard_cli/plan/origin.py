@@ -1,0 +1,29 @@
+"""Digests of what a plan was made from."""
+
+import hashlib
+import json
+from dataclasses import asdict
+
+from autoshard_cli.cluster.topology import Topology
+from autoshard_cli.graph.model import Graph
+
+
+def graph_digest(graph: Graph) -> str:
+    """Of what is computed. Pins are left out: they steer a search, and a saved plan needs none."""
+    attrs = {
+        id(op.attrs): json.dumps(op.attrs, sort_keys=True) for op in {id(op.attrs): op for op in graph.ops}.values()
+    }
+    ops = [(op.name, op.type, op.inputs, attrs[id(op.attrs)]) for op in graph.ops]
+    given = [graph.tensors[name] for name in sorted({*graph.inputs, *graph.parameters})]
+    frozen = sorted(name for name, parameter in graph.parameters.items() if not parameter.trainable)
+    return _digest([ops, [(t.name, t.shape, t.dtype) for t in given], frozen, graph.outputs, graph.loss])
+
+
+def topology_digest(topology: Topology) -> str:
+    return _digest(
+        [asdict(topology.device), list(map(asdict, topology.levels)), topology.devices, asdict(topology.tuning)]
+    )
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,159 @@
+"""From a graph, a cluster and options to a plan."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import ceil
+
+from autoshard_cli.cluster.topology import Topology
+from autoshard_cli.graph.model import Graph
+from autoshard_cli.plan.assemble import Proof, assemble
+from autoshard_cli.plan.breakdown import no_plan_fits
+from autoshard_cli.plan.options import Options, Recipe
+from autoshard_cli.plan.pacings import Pacings
+from autoshard_cli.plan.recipes import Recipes, recipe_of
+from autoshard_cli.plan.request import Request
+from autoshard_cli.plan.schema import Baseline, Plan
+from autoshard_cli.plan.setup import Setup
+from autoshard_cli.plan.spaces import Spaces, batch_only, choose_spaces
+from autoshard_cli.search.joint import Found, JointSearch, Pacing, Progress
+from autoshard_cli.search.pricing import Goal
+from autoshard_cli.search.problem import Ban
+from autoshard_cli.search.workbench import Solution
+from autoshard_cli.sharding.mesh import Mesh
+from autoshard_cli.sharding.site import Stored
+
+_BUDGET = 6_000_000_000  # table entries: counted rather than timed, so that every machine gives the same plan
+_EXACT = 1e-10
+_TOLERANCE = 0.00045  # allowed twice, to the recipes and to the meshes: the gap stays under 0.1%
+_CLUSTER_TOLERANCE = 0.0024
+_CLUSTER = 64  # devices
+_NEARLY = 1.01
+_MOST_TIGHTENINGS = 12
+
+
+def make_plan(graph: Graph, topology: Topology, options: Options, progress: Progress | None = None) -> Plan:
+    return Planner(Setup(Request(graph, topology, options)), progress).plan()
+
+
+class Planner:
+    def __init__(self, setup: Setup, progress: Progress | None = None) -> None:
+        self.setup = setup
+        self.request = request = setup.request
+        self.pacings = Pacings(request, setup.timed)
+        self.recipes = Recipes(setup.skeleton.survey)
+        self.timed = JointSearch(setup.timed, progress)
+        self.searched = self.timed if setup.searched is setup.timed else JointSearch(setup.searched, progress)
+        self.by_recipe = bool(request.options.recipe) or request.target.space == "recipes"
+        self.spaces = self._choose_spaces()
+        loose = _CLUSTER_TOLERANCE if request.devices > _CLUSTER else _TOLERANCE
+        self.tolerance = _EXACT if self.spaces.exact and not setup.skeleton.tied else loose
+
+    def plan(self) -> Plan:
+        request, options = self.request, self.request.options
+        pacings = self.pacings.of(self.spaces.of, self.pacings.stage_counts, even=self.by_recipe)
+        if not pacings:
+            raise self.pacings.refusal()
+        # Recipes and baselines compete unless the user has narrowed the search to something that excludes them.
+        competing = options.search == "dp" and not (options.mesh or self.by_recipe) and request.target.space == "meshes"
+        baselines = self.data_parallel_baselines()
+        recipe, bounds = None, []
+        if not (self.by_recipe or request.plain) and options.search == "dp":
+            found = self._run(self.timed, self._recipe_pacings(self.pacings.stage_counts), self._goal())
+            recipe = found.best
+            bounds += [found.bound] * competing
+        rivals = [each for each in (recipe, *baselines.values()) if each and competing]
+        rival = min((each for each in rivals if each.outcome.memory <= request.limit), key=_seconds, default=None)
+
+        best, bound = self._run(self.searched, pacings, self._goal(rival))
+        best = best or self._fallback(pacings)
+        if self.by_recipe:
+            recipe = best
+        close = recipe and _seconds(recipe) <= _NEARLY * _seconds(best) and self.searched is self.timed
+        proof = Proof(
+            bound=min([bound, *bounds]),
+            space=self._words(),
+            baselines=self.describe(baselines | ({} if options.recipe or not recipe else {"best recipe": recipe})),
+            recipe=_recipe(recipe) if recipe and close else None,
+        )
+        return assemble(self.setup, best, proof)
+
+    def data_parallel_baselines(self) -> dict[str, Solution]:
+        """Each at its best under the limit, or else at its smallest."""
+        stages = self.pacings.stage_counts[:1] if self.request.pinned_stages or self.request.plain else [1]
+        pacings = self.pacings.of(batch_only(self.setup.skeleton).of, stages, even=True)
+        stored = {v: each.storages for v, each in enumerate(self.setup.skeleton.variables) if isinstance(each, Stored)}
+        choices = {v: storages for v, storages in stored.items() if len(storages) > 1}
+        fully_sharded = any(each[-1].zero == 3 or each[-1].shard == 0 for each in stored.values())
+        names = (
+            {"data parallel": False, "FSDP": True} if choices else {"FSDP" if fully_sharded else "data parallel": False}
+        )
+        found = {}
+        for name, sharded in names.items() if pacings else ():
+            bans = tuple(Ban(v, (len(storages) - 1) * sharded, True) for v, storages in choices.items())
+            fixed = [replace(pacing, bans=bans) for pacing in pacings]
+            found[name] = self._run(self.timed, fixed, self._goal()).best or self.timed.smallest(fixed, _BUDGET // 64)
+        return found
+
+    def describe(self, baselines: dict[str, Solution]) -> list[Baseline]:
+        return [
+            Baseline(
+                name=name,
+                step_seconds=_seconds(solution),
+                memory_bytes=ceil(solution.outcome.memory),
+                fits=solution.outcome.memory <= self.request.limit,
+                recipe=_recipe(solution) if name == "best recipe" else None,
+            )
+            for name, solution in baselines.items()
+        ]
+
+    def _choose_spaces(self) -> Spaces:
+        options = self.request.options
+        if recipe := options.recipe:
+            self.recipes.check(recipe, self.request.devices)
+            return Spaces(f"the recipe {recipe}", lambda _: [self.recipes.mesh(recipe)])
+        if self.by_recipe:
+            return Spaces("every recipe", self._recipe_meshes)
+        if options.search == "data-parallel":
+            return batch_only(self.setup.skeleton)
+        return choose_spaces(self.request, self.setup.skeleton)
+
+    def _recipe_meshes(self, devices: int) -> list[Mesh]:
+        meshes = map(self.recipes.mesh, self.recipes.every(self.request.devices, self.request.devices // devices))
+        return [mesh for mesh in meshes if len(mesh.matrix) <= self.request.target.most_axes]
+
+    def _recipe_pacings(self, stages: Sequence[int]) -> list[Pacing]:
+        return self.pacings.of(self._recipe_meshes, stages, even=True)
+
+    def _goal(self, rival: Solution | None = None, limit: float | None = None) -> Goal:
+        return Goal(self.request.limit if limit is None else limit, self.tolerance, rival, defended=rival is not None)
+
+    def _run(self, search: JointSearch, pacings: Sequence[Pacing], goal: Goal) -> Found:
+        return search.run(pacings, goal, _BUDGET)
+
+    def _fallback(self, pacings: Sequence[Pacing]) -> Solution:
+        """The search found nothing: the smallest plan, if that fits after all."""
+        smallest = self.searched.smallest(pacings, _BUDGET // 4)
+        for _ in range(_MOST_TIGHTENINGS if self.tolerance == _EXACT else 0):
+            goal = self._goal(limit=ceil(smallest.outcome.memory) - 1)
+            if not (smaller := self.searched.run(pacings, goal, _BUDGET // 16).best):
+                break
+            smallest = smaller
+        if smallest.outcome.memory > self.request.limit:
+            raise no_plan_fits(self.request, smallest)
+        return smallest
+
+    def _words(self) -> str:
+        skeleton = self.setup.skeleton
+        words = [self.spaces.words, *self.pacings.words()]
+        if any(isinstance(each, Stored) and len(each.storages) > 1 for each in skeleton.variables):
+            words.append("storage by parameter")
+        return "; ".join(words + ["identical layers sharded alike"] * skeleton.tied)
+
+
+def _seconds(solution: Solution) -> float:
+    return solution.outcome.seconds
+
+
+def _recipe(solution: Solution) -> Recipe:
+    assert isinstance(solution.space, Mesh)
+    return recipe_of(solution.space, solution.ledger.partition.stages)

@@ -1,0 +1,82 @@
+"""Which meshes are searched: the richest family whose predicted work is bearable."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import gcd, prod
+
+from autoshard_cli.plan.request import Request
+from autoshard_cli.search.skeleton import Skeleton
+from autoshard_cli.sharding.candidates import cuttable
+from autoshard_cli.sharding.fixed_order import FixedOrder
+from autoshard_cli.sharding.layout import Matrix, divisors
+from autoshard_cli.sharding.mesh import Mesh, Role, Space, factorisations
+from autoshard_cli.sharding.site import Site, Use
+
+_BEARABLE = 2e8  # table entries, over all meshes
+
+
+@dataclass(frozen=True)
+class Spaces:
+    words: str
+    of: Callable[[int], Sequence[Space]]  # given the devices of one stage
+    exact: bool = True  # small enough to be searched with no tolerance
+
+
+def choose_spaces(request: Request, skeleton: Skeleton) -> Spaces:
+    options, survey = request.options, skeleton.survey
+    if request.target.space == "fixed order":
+        settings = options.settings
+        left = settings.repeat_axis == "left"
+        return Spaces("MindSpore's candidates", lambda n: [FixedOrder(n, settings.fully_use_devices, left)])
+    by_replica = isinstance(options.microbatch, int) and not request.plain
+    if mesh := options.mesh:
+        roles = [[Role.DATA] * n + [Role.MODEL] * (len(mesh) - n) for n in range(len(mesh) + 1)]
+        meshes = [
+            Mesh.of(*zip(mesh, each, strict=True)) for each in (roles if by_replica else [[Role.FREE] * len(mesh)])
+        ]
+        small = _work(skeleton, [meshes[0].matrix]) <= _BEARABLE and not skeleton.tied
+        return Spaces(f"the mesh {'x'.join(map(str, mesh))}", lambda _: meshes, small)
+
+    stage_devices = request.devices // (1 if request.stages == "auto" else request.stages)
+    for axes in range(0 if by_replica else request.target.most_axes, 2, -1):
+        if _work(skeleton, list(factorisations(stage_devices, axes))) <= _BEARABLE:
+            return _free(axes, exact=not skeleton.tied)
+    traced = all(site.batch is not None for site in survey.sites if site.rule.work)
+    if by_replica or (traced and survey.batch.size > 1 and not request.plain):
+        return Spaces("every mesh of a data axis and up to 2 more", lambda n: _with_data_axis(skeleton, n), False)
+    return _free(2, exact=False)
+
+
+def batch_only(skeleton: Skeleton) -> Spaces:
+    def meshes(devices: int) -> list[Mesh]:
+        replicas = gcd(devices, skeleton.survey.batch.size)
+        return [Mesh.of((replicas, Role.DATA), (devices // replicas, Role.IDLE))]
+
+    return Spaces("the batch strategy", meshes)
+
+
+def _free(axes: int, exact: bool) -> Spaces:
+    def meshes(devices: int) -> list[Mesh]:
+        return [Mesh(matrix, (Role.FREE,) * len(matrix)) for matrix in sorted(factorisations(devices, axes), key=len)]
+
+    return Spaces(f"every mesh of up to {axes} axes", meshes, exact)
+
+
+def _with_data_axis(skeleton: Skeleton, devices: int) -> list[Mesh]:
+    survey, meshes = skeleton.survey, []
+    for replicas in reversed(divisors(gcd(devices, survey.batch.size))):
+        for rest in factorisations(devices // replicas, 2):
+            data, models = (replicas, Role.SHARED_DATA), [(size, Role.MODEL) for size in rest]
+            meshes.append(Mesh.of(data, *models))
+            if rest and survey.experts.size % rest[0] == 0:
+                meshes.append(Mesh.of(data, (rest[0], Role.EXPERT), *models[1:]))
+    return sorted(meshes, key=lambda mesh: len(mesh.matrix))
+
+
+def _work(skeleton: Skeleton, matrices: Sequence[Matrix]) -> float:
+    sites = {each for each in skeleton.variables if isinstance(each, Site) and each.pin is None}
+    edges = {frozenset(scope) for subject, scope in skeleton.terms if isinstance(subject, Use) and len(scope) == 2}
+    branches = len(edges) >= len(skeleton.variables) - len(skeleton.storage_variables)
+    choices = [1 + len(cuttable(site.rule)) for site in sites]
+    domains = [[prod([count] * len(matrix)) for count in choices] for matrix in matrices]
+    return sum(60_000 * len(skeleton.terms) + sum(60 * d**2 + branches * d**3 for d in each) for each in domains)

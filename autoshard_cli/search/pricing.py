@@ -1,0 +1,172 @@
+"""One problem under the memory limit: put a price on memory, and move it until the limit is met."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from autoshard_cli.search.ledger import Focus, Ledger
+from autoshard_cli.search.problem import Ban, Problem
+from autoshard_cli.search.workbench import Solution
+from autoshard_cli.sharding.layout import Floats
+from autoshard_cli.sharding.mesh import Space
+
+_MOST_PRICES = 24
+_MOST_MAXIMA = 4  # how many places or stages to try, where it is unclear which is the fullest or slowest
+
+
+@dataclass
+class Goal:
+    """The best plan so far, and what a new one must do to replace it."""
+
+    limit: float
+    tolerance: float
+    best: Solution | None = None
+    work: int = 0
+    price: float = 0.0  # the last one that was useful, relative to time per byte: a good first guess for the next
+    defended: bool = False  # `best` is a simpler plan from an earlier search, which a near tie does not unseat
+
+    @property
+    def cutoff(self) -> float:
+        """Nothing bounded by this is worth looking at."""
+        return self.best.outcome.seconds / (1 + self.tolerance) if self.best else np.inf
+
+    def fits(self, solution: Solution) -> bool:
+        return solution.outcome.memory <= self.limit
+
+    def offer(self, solution: Solution) -> None:
+        to_beat = self.cutoff if self.defended or not self.best else self.best.outcome.seconds * (1 - 1e-12)
+        if self.fits(solution) and solution.outcome.seconds < to_beat:
+            self.best, self.defended = solution, False
+
+
+@dataclass(frozen=True)
+class Branch:
+    goal: Goal
+    space: Space
+    problem: Problem
+    ledger: Ledger
+    bans: tuple[Ban, ...] = ()
+
+    def solve(self, weights: Floats) -> tuple[Solution, float]:
+        answer = self.problem.solve(weights, self.bans)
+        self.goal.work += answer.work
+        solution = self._solution(answer.picks)
+        return solution, answer.bound
+
+    def fastest(self, focus: Focus) -> tuple[Solution, float]:
+        """Ignoring the limit: the best plan found, and a bound."""
+        return self._least_maximum(
+            self.ledger.time_weights(self.problem.passes, focus),
+            lambda found: (found.outcome.seconds, self.ledger.time_weights(self.problem.passes, found.outcome.focus)),
+            lambda found, bound: bound >= self.goal.cutoff or found <= bound * (1 + self.goal.tolerance),
+        )
+
+    def smallest(self, place: int, enough: float) -> tuple[Solution, float]:
+        """The plan of least memory found, and a bound; it stops once they tell whether `enough` can be met."""
+        return self._least_maximum(
+            self.ledger.memory_weights(self.problem.passes, place),
+            lambda found: (found.outcome.memory, self.ledger.memory_weights(self.problem.passes, found.outcome.peak)),
+            lambda found, bound: bound > enough > 0 or found <= max(enough, bound * (1 + 1e-9)),
+        )
+
+    def within_limit(self, fast: Solution) -> tuple[float, list["Branch"]]:
+        """Given a fastest plan that does not fit: a bound on those that do, and branches that would tighten it."""
+        goal, passes = self.goal, self.problem.passes
+        time = self.ledger.time_weights(passes, fast.outcome.focus)
+        places, bound = [fast.outcome.peak], 0.0
+        for _ in range(_MOST_MAXIMA):
+            # The mean of several places' memory must meet the limit too.
+            memory = sum(self.ledger.memory_weights(passes, place) for place in places) / len(places)
+            found, over, under = self._bracket(time, np.asarray(memory), fast)
+            bound = max(bound, found)
+            if under is None or bound >= goal.cutoff:
+                return bound, []
+            if goal.fits(under):
+                self._splice(over, under)
+                break
+            places.append(under.outcome.peak)
+        shift = np.abs(((over.values - under.values)[:, 1:] * np.asarray(memory)[:, 1:]).sum(1))
+        scores = np.zeros(len(over.picks))
+        for (_, scope), amount in zip(self.problem.skeleton.terms, shift, strict=True):
+            scores[list(scope)] += amount
+        differing = [v for v, pair in enumerate(zip(over.picks, under.picks, strict=True)) if pair[0] != pair[1]]
+        settled = {ban.variable for ban in self.bans if ban.required}
+        still_open = [v for v, size in enumerate(self.problem.domains) if size > 1 and v not in settled]
+        if not still_open:
+            return np.inf, []
+        variable = max(differing or still_open, key=scores.__getitem__)
+        bans = [(*self.bans, Ban(variable, over.picks[variable], required)) for required in (False, True)]
+        return bound, [Branch(goal, self.space, self.problem, self.ledger, each) for each in bans]
+
+    def _bracket(self, time: Floats, memory: Floats, fast: Solution) -> tuple[float, Solution, Solution | None]:
+        """The best bound, and the plans just over and just under the limit at the price that gives it."""
+        goal = self.goal
+        over, under, bound = fast, None, 0.0
+        if fast.weigh(memory) <= goal.limit:
+            return bound, fast, fast
+        scale = fast.weigh(time) / goal.limit or 1.0
+        price = goal.price * scale
+        for _ in range(_MOST_PRICES):
+            if price:
+                found, least = self.solve(time + price * memory)
+                bound = max(bound, least - price * goal.limit)
+            else:
+                found, least = self.solve(memory)
+                if least > goal.limit:
+                    return np.inf, over, None
+            goal.offer(found)
+            if bound >= goal.cutoff:
+                goal.price = price / scale or goal.price
+                break
+            if under and least >= (over.weigh(time) + price * over.weigh(memory)) * (1 - 1e-9 - goal.tolerance / 8):
+                goal.price = price / scale
+                break
+            if found.weigh(memory) <= goal.limit:
+                under = found
+            elif not price:
+                return bound, over, found  # only a graph too wide for exact answers can leave this undecided
+            else:
+                over = found
+            price = 0.0
+            if under:
+                saved = over.weigh(memory) - under.weigh(memory)
+                price = max(under.weigh(time) - over.weigh(time), 1e-12 * over.weigh(time), 1e-300) / saved
+        return bound, over, under
+
+    def _splice(self, over: Solution, under: Solution) -> None:
+        """Spend spare memory: take the faster plan's choices from one end of the graph for as long as they fit."""
+        differing = [v for v, pair in enumerate(zip(over.picks, under.picks, strict=True)) if pair[0] != pair[1]]
+        for order in (differing, differing[::-1]):
+            low, high = 0, len(order)
+            while high - low > 1:
+                middle = (low + high) // 2
+                picks = list(under.picks)
+                for variable in order[:middle]:
+                    picks[variable] = over.picks[variable]
+                spliced = self._solution(picks)
+                self.goal.offer(spliced)
+                low, high = (middle, high) if self.goal.fits(spliced) else (low, middle)
+
+    def _least_maximum(
+        self,
+        weights: Floats,
+        measure: Callable[[Solution], tuple[float, Floats]],
+        done: Callable[[float, float], bool],
+    ) -> tuple[Solution, float]:
+        """Minimise a maximum of sums through the mean of the sums that have been the largest so far."""
+        found: list[tuple[float, Solution]] = []
+        tried, bound = [weights], -np.inf
+        while True:
+            solution, least = self.solve(weights)
+            figure, largest = measure(solution)
+            found.append((figure, solution))
+            bound = max(bound, least)
+            figure, solution = min(found, key=lambda pair: pair[0])
+            if done(figure, bound) or len(found) == _MOST_MAXIMA or np.array_equal(largest, weights):
+                return solution, bound
+            tried.append(largest)
+            weights = largest if len(found) == 1 else np.mean(tried[1:], axis=0)
+
+    def _solution(self, picks: Sequence[int]) -> Solution:
+        return Solution.of(self.space, self.problem, self.ledger, picks)

@@ -1,0 +1,130 @@
+"""What all searches of one graph share: its problems and ledgers, each built once, and the solutions on them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from autoshard_cli.cost.channels import LAUNCH, PASS, STATIC, Channel
+from autoshard_cli.cost.tables import Tabulator
+from autoshard_cli.errors import InputError
+from autoshard_cli.graph.model import Op
+from autoshard_cli.search.ledger import Ledger, Outcome
+from autoshard_cli.search.pipeline import Partition
+from autoshard_cli.search.problem import Problem
+from autoshard_cli.search.recompute import Amount, recomputation
+from autoshard_cli.search.skeleton import Skeleton
+from autoshard_cli.sharding.candidates import Candidates, families_of, matching
+from autoshard_cli.sharding.layout import Floats
+from autoshard_cli.sharding.mesh import Mesh, Space
+from autoshard_cli.sharding.placement import Placement, cuts_of, in_fixed_order
+from autoshard_cli.sharding.site import Site, Use
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    space: Space | None
+    problem: Problem
+    ledger: Ledger
+    picks: Sequence[int]
+    values: Floats  # [term, channel]
+    outcome: Outcome
+
+    @classmethod
+    def of(cls, space: Space | None, problem: Problem, ledger: Ledger, picks: Sequence[int]) -> "Solution":
+        values = problem.values(picks)
+        return cls(space, problem, ledger, picks, values, ledger.evaluate(values, problem.passes))
+
+    def placement(self, variable: int) -> Placement:
+        return self.problem.candidates(variable).placement(self.picks[variable])
+
+    def weigh(self, weights: Floats) -> float:
+        return float(np.vdot(weights[:, 1:], self.values[:, 1:]))
+
+
+class Workbench:
+    def __init__(self, skeleton: Skeleton, tabulator: Tabulator, devices: int, repeat_left: bool) -> None:
+        self.skeleton = skeleton
+        self.survey = skeleton.survey
+        self.tabulator = tabulator
+        self.devices = devices
+        self.repeat_left = repeat_left
+        self.problem = lru_cache(maxsize=48)(self._problem)
+        self.ledger = lru_cache(maxsize=256)(self._ledger)
+        self._candidates = lru_cache(maxsize=4096)(self._offer)
+        self.pins: dict[Site, Op] = {}
+        for site, op in zip(self.survey.sites, skeleton.graph.ops, strict=True):
+            if site.pin is not None:
+                self.pins.setdefault(site, op)
+
+    def pinned(self, site: Site, devices: int) -> Placement:
+        op = self.pins[site]
+        assert site.pin is not None
+        try:
+            return in_fixed_order(site.rule, cuts_of(site.rule, site.pin, devices), devices, self.repeat_left)
+        except InputError as error:
+            raise error.within(f"operator {op.name!r}", op.where) from None
+
+    def ideal(self, devices: int, passes: int) -> Floats:
+        """Values that no placement beats: one device's, shared out perfectly and with no communication."""
+        values = self._alone / (devices * passes)
+        values[:, [*STATIC, Channel.UPDATE]] *= passes
+        values[:, LAUNCH] = self._alone[:, LAUNCH]
+        return values
+
+    @cached_property
+    def operator_seconds(self) -> Floats:
+        """What each operator takes on one device, for balancing stages."""
+        term, position, _, _ = self.skeleton.occurrences
+        seconds = self._alone[:, PASS].sum(1)[term]
+        return np.bincount(position, seconds, len(self.survey.sites) + 1)[:-1].astype(float)
+
+    def alone(self, space: Space, passes: int) -> Problem:
+        """The problem without the pins, which bounds any problem that has them."""
+        sites = [each if isinstance(each, Site) else None for each in self.skeleton.variables]
+        candidates = [site and self._candidates(space, site, passes, None, ()) for site in sites]
+        return Problem(self.skeleton, self.tabulator, passes, candidates)
+
+    @cached_property
+    def _alone(self) -> Floats:
+        values = self.alone(Mesh.of(), 1).values([0] * len(self.skeleton.variables))
+        values[:, [Channel.BARRED, Channel.SEND, Channel.TIE]] = 0
+        return values
+
+    def _ledger(self, partition: Partition, amount: Amount) -> Ledger:
+        return Ledger(self.skeleton, partition, recomputation(self.survey, partition, amount))
+
+    def _problem(self, space: Space, devices: int, passes: int) -> Problem:
+        candidates = [
+            self._candidates(space, site, passes, devices if self.pins else None, self._pinned_neighbours.get(v, ()))
+            if isinstance(site, Site)
+            else None
+            for v, site in enumerate(self.skeleton.variables)
+        ]
+        return Problem(self.skeleton, self.tabulator, passes, candidates)
+
+    def _offer(
+        self, space: Space, site: Site, passes: int, devices: int | None, neighbours: tuple[tuple[int, Site, int], ...]
+    ) -> Candidates:
+        """`devices` is None where pins play no part."""
+        if devices and site.pin is not None:
+            return Candidates.of(site, passes, [self.pinned(site, devices)])
+        offered = space.candidates(site, passes)
+        if not devices or not neighbours:
+            return offered
+        layouts = [(port, self.pinned(other, devices).layout(other.rule, at)) for port, other, at in neighbours]
+        extra = [each for port, lies in layouts for each in matching(site, passes, port, lies.matrix, lies.roles)]
+        return Candidates(site, passes, [*families_of(site.rule, extra), *offered.families])
+
+    @cached_property
+    def _pinned_neighbours(self) -> dict[int, tuple[tuple[int, Site, int], ...]]:
+        """A view is offered the layouts of the pins beside it, which need not fit the mesh."""
+        found: dict[int, tuple[tuple[int, Site, int], ...]] = {}
+        for use, scope in self.skeleton.terms if self.pins else ():
+            if isinstance(use, Use) and use.source and len(scope) == 2:
+                ends = [(scope[0], use.source, use.source_port), (scope[1], use.target, use.target_port)]
+                for (variable, site, port), (_, other, other_port) in (ends, ends[::-1]):
+                    if site.rule.view and other.pin is not None:
+                        found[variable] = (*found.get(variable, ()), (port, other, other_port))
+        return found
