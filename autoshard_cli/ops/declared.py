@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from autoshard_cli.errors import did_you_mean
+from autoshard_cli.errors import InputError, did_you_mean
 from autoshard_cli.ops.arrays import plain
 from autoshard_cli.ops.call import Call, names, require, words
 from autoshard_cli.ops.dtypes import parse_dtype
@@ -58,6 +58,7 @@ def _borrow(own: Definition, model: Definition) -> Definition:
         theirs, _ = apply(model, call.shapes, call.dtypes, call.attrs, call.float_dtype)
         ours, wanted = ([list(shape) for shape in each.output_shapes] for each in (declared, theirs))
         require(ours == wanted, f"its rule gives the shapes {ours}, but {model.name} gives {wanted}")
+        require(not theirs.random, f"{model.name} draws random numbers, so its kernel cannot test a rule")
         rigid = not _shrinks_with(theirs, declared)
         factors = tuple(replace(factor, rigid=factor.rigid or rigid) for factor in declared.factors)
         return replace(declared, factors=factors, dtypes=theirs.dtypes, differentiable=theirs.differentiable)
@@ -65,7 +66,10 @@ def _borrow(own: Definition, model: Definition) -> Definition:
     def kernel(shard: Shard, *inputs: Array) -> Any:
         shapes = tuple(np.shape(x) for x in inputs)
         dtypes = tuple({"f": "float64", "b": "bool"}.get(plain(x).dtype.kind, "int64") for x in inputs)
-        whole, attrs = apply(model, shapes, dtypes, shard.attrs, "float64")
+        try:
+            whole, attrs = apply(model, shapes, dtypes, shard.attrs, "float64")
+        except InputError as error:  # the rule allowed a wrong cut, which is a finding and not bad input
+            raise ValueError(f"{model.name} refuses the slices: {error.problems[0].cause}") from None
         return run_whole(model, whole, attrs, inputs, shard.seed)
 
     return replace(own, family=model.family, rule=rule, kernel=kernel, kinds=model.kinds)

@@ -1,11 +1,13 @@
-"""Kernel behaviour that PyTorch has no counterpart for."""
+"""Kernel behaviour that neither PyTorch nor a pinned strategy can check."""
 
+from dataclasses import replace
 from itertools import product
 from math import prod
 
 import numpy as np
 import pytest
 
+from autoshard_cli.ops.kernel import Shard
 from autoshard_cli.ops.library import apply, lookup
 from autoshard_cli.ops.registry import BUILT_IN
 from autoshard_cli.ops.rule import Cut
@@ -81,3 +83,43 @@ def test_elementwise_kernels_are_finite_everywhere(name):
     example = lookup(name, {}).examples[0]
     inputs = [np.resize([-2.5, -1, 0, 0.5, 1, 3, 0][slot:], shape) for slot, shape in enumerate(example.shapes)]
     assert all(np.isfinite(y).all() for y in run(name, *inputs, **example.attrs))
+
+
+def examples():
+    for definition in BUILT_IN.values():
+        for example in definition.examples:
+            yield (
+                definition,
+                *apply(definition, example.shapes, example.dtypes, example.attrs, "float32"),
+                example.dtypes,
+            )
+
+
+def drawn(rule, dtypes):
+    rng, wide = np.random.default_rng(0), {"bool": "bool", "int32": "int64", "int64": "int64"}
+    pairs = zip(rule.inputs, dtypes, strict=True)
+    return [np.asarray(9 * rng.normal(size=rule.shape(dims)), wide.get(dtype, "float64")) for dims, dtype in pairs]
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_every_kernel_runs_with_its_loose_factors_shrunk(size):
+    for definition, rule, attrs, dtypes in examples():
+        factors = (each if each.rigid else replace(each, size=min(each.size, size)) for each in rule.factors)
+        twin = replace(rule, factors=tuple(factors))
+        outputs = run_whole(definition, twin, attrs, drawn(twin, dtypes))
+        assert tuple(map(np.shape, outputs)) == twin.output_shapes, definition.name
+
+
+@pytest.mark.parametrize(
+    ("name", "factor"),
+    [("ExpertDispatch", "e"), ("UnsortedSegmentSum", "s"), ("BroadcastTo", "d2"), ("RepeatElements", "r")],
+)
+def test_a_factor_that_only_the_output_has_can_be_cut(name, factor):
+    definition, rule, attrs, dtypes = next(each for each in examples() if each[0].name == name)
+    inputs, cut, sizes = drawn(rule, dtypes), rule.index(factor), [each.size for each in rule.factors]
+    order = [f for dim in rule.outputs[0] for f in dim]
+    whole = run_whole(definition, rule, attrs, inputs)[0].reshape([sizes[f] for f in order])
+    sizes[cut] //= 2
+    upper = Shard(rule, attrs, tuple(sizes), tuple(size * (f == cut) for f, size in enumerate(sizes)), 0)
+    expected = np.split(whole, 2, order.index(cut))[1].reshape(upper.output_shape)
+    np.testing.assert_allclose(definition.kernel(upper, *inputs), expected)

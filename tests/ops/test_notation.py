@@ -6,10 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autoshard_cli.errors import InputError
+from autoshard_cli.graph.builder import GraphBuilder
 from autoshard_cli.ops.declared import declare, opaque
 from autoshard_cli.ops.library import apply
 from autoshard_cli.ops.rule import Cut
 from autoshard_cli.ops.whole import run_whole
+from autoshard_cli.verify.run import verify_plan
+from tests.verify.planning import plan_for
 
 
 def bound(definition, *shapes, **attrs):
@@ -46,6 +49,7 @@ def test_a_rule_binds_to_shapes(text, shapes, printed, outputs):
         ("a b -> a b", {"sizes": {"z": 4}}, "has no factor 'z'"),
         ("a b -> a b", {"dtypes": ["int32", "int32"]}, "one dtype for each output"),
         ("a b -> a b", {"like": "ReLV"}, "unknown operator type 'ReLV'"),
+        ("a b -> a b, a b", {"like": "Dropout"}, "draws random numbers"),
         ("a b -> b a", {"like": "ReLU"}, "its rule gives the shapes [[6, 2]], but ReLU gives [[2, 6]]"),
     ],
 )
@@ -61,6 +65,25 @@ def test_a_borrowed_kernel_takes_the_built_ins_attributes():
     rule = bound(definition, x.shape, y.shape, transpose_b=True)
     assert rule.flops == 48
     np.testing.assert_array_equal(run_whole(definition, rule, {"transpose_b": True}, [x, y])[0], x @ y.T)
+
+
+@pytest.mark.parametrize(
+    ("text", "like", "strategy", "is_right"),
+    [
+        ("m k+, k n -> m n", "MatMul", ((2, 2), (2, 1)), True),
+        ("m k+, j n -> m n", "MatMul", ((1, 4), (1, 1)), False),
+        ("a b -> a b", "Softmax", ((4, 1),), True),
+        ("a b -> a b", "Softmax", ((1, 4),), False),
+    ],
+)
+def test_verification_judges_a_rule_by_the_borrowed_kernel(text, like, strategy, is_right):
+    builder = GraphBuilder("own", declared=[declare("Mine", text, like=like)])
+    operands = ["x", "y"][: len(strategy)]
+    for name in operands:
+        builder.add_parameter(name, (8, 8))
+    builder.add_op("op", "Mine", operands, strategy=strategy)
+    graph = builder.finish()
+    assert verify_plan(graph, plan_for(graph, 4)).passed == is_right
 
 
 def test_an_opaque_operator_is_whole_and_its_declaration_rebuilds_it():
