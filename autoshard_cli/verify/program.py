@@ -70,6 +70,7 @@ class Output(NamedTuple):
     moves: Moves
     layout: Layout  # after them
     shared: Moves
+    published: Layout  # after those
 
 
 class Task(NamedTuple):

@@ -176,16 +176,25 @@ class _Walk:
             self.fixed.add(name)
         elif not any(carried) and (batch is not None or not self.summed.isdisjoint(op.inputs)):
             self.summed.add(name)
-        layout = Layout(
-            tuple(self.passes + axes if here else axes for here, axes in zip(carried, stated.dims, strict=True)),
-            stated.partial + (self.passes if name in self.summed else ()),
-        )
+
+        def in_passes(layout: Layout) -> Layout:
+            cut = tuple(self.passes + axes if here else axes for here, axes in zip(carried, layout.dims, strict=True))
+            return Layout(cut, layout.partial + (self.passes if name in self.summed else ()))
+
+        layout = published = in_passes(stated)
         moves, cuts = reader.follow(reader.take("output", op.name, name), self._shape(name), computed.cuts)
         if cuts != layout.cuts or not divides(cuts, self._shape(name)):
             got, wanted = piece(self._shape(name), cuts), piece(self._shape(name), layout.cuts)
             raise reader.fault(f"{name!r} is computed in slices of {got}, but its map says {wanted}")
         stages = range(self.plan.schedule.stages) if planned.constant else [planned.stage]
-        return Output(computed, moves, layout, self._publish(name, layout, set(stages)))
+        shared = self._publish(name, layout, set(stages))
+        for listed in planned.shared:
+            if listed.tensor == name and len(listed.map) == len(dims):
+                published = in_passes(reader.layout(listed.device_matrix, listed.map))
+        if published.cuts != self.cuts[name]:
+            got = piece(self._shape(name), self.cuts[name])
+            raise reader.fault(f"the shared steps of {name!r} leave slices of {got}, which its shared map denies")
+        return Output(computed, moves, layout, shared, published)
 
     def _publish(self, name: str, layout: Layout, stages: set[int]) -> Moves:
         """Follow a tensor through its shared steps and its Sends, and return the first."""

@@ -81,6 +81,13 @@ def _admitted(graph: Graph, plan: Plan, found: Divergence | None) -> Divergence 
         for parameter in plan.parameters
         if plan.loss and parameter.gradient_scale != 1 and parameter.name in graph.differentiated
     ]
+    causes += [
+        Divergence(
+            op.name, op.stage * stage_size, f"loss_divisor is {op.loss_divisor} on {op.name!r}, unlike loss.divisor"
+        )
+        for op in plan.ops
+        if plan.loss and op.name == plan.loss.op and op.loss_divisor != plan.loss.divisor
+    ]
     if found and plan.schedule.microbatches > 1 and (why := microbatch_obstacle(graph, trace_axis(graph, "batch", 0))):
         causes.append(replace(found, reason=f"the batch cannot be run in microbatches, because {why}"))
     if found and causes:

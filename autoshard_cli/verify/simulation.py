@@ -27,7 +27,7 @@ class Simulation:
         self.divergence: Divergence | None = None
         self.ratios: dict[str, float | None] = {}  # of each wrong gradient to the true one, if it is a multiple
         self._held: dict[tuple[str, int | None], Array] = {}
-        self._right: dict[str, tuple[Layout, Array]] = {}  # each output that was found right, so as not to ask twice
+        self._layouts: dict[str, Layout] = {}  # in which each computed tensor was last compared
         self._operands: dict[str, list[Array]] = {}
 
     def forward(self) -> None:
@@ -42,15 +42,16 @@ class Simulation:
                 value, found = self._settle(op, name, value, output.layout, "its output")
                 if name in self.graph.outputs or name == self.graph.objective:
                     self._record(name, "loss" if name == self.graph.loss else "output", found)
-                self._right[name] = output.layout, value
-                self._held[name, None] = apply_all(value, output.shared)
+                if output.shared or output.published != output.layout:
+                    value, _ = self._settle(op, name, apply_all(value, output.shared), output.published, "the shared")
+                self._held[name, None], self._layouts[name] = value, output.published
 
     def _compute(self, op: Op) -> list[Array]:
         task = self.program.tasks[op.name]
         try:
             outputs = run_task(op, task, self._operands[op.name], self.program.lanes)
         except (ValueError, IndexError) as error:
-            raise self._fault(op, f"its kernel cannot use what its exchanges bring ({error})") from error
+            raise self._fault(op, f"its kernel cannot use its slices ({error})") from error
         for name, output, value in zip(op.outputs, task.outputs, outputs, strict=True):
             if value.shape[1:] != self._piece(name, output.layout):
                 raise self._fault(op, f"its exchanges leave {name!r} with slices of the wrong shape")
@@ -69,10 +70,9 @@ class Simulation:
             gathers, shape = source.gathers[task.stage], self._piece(name, source.layout)
             stored = self._stored(name, self.truths[name].value, task.stage)
             self._held[key] = apply_all(apply_all(stored, gathers, shape), source.shared)
-        value = apply_all(self._held[key], moves)
-        if name in self._right and self._right[name][1] is value and self._right[name][0] == layout:
-            return value
-        return self._settle(op, name, value, layout, "its input")[0]
+        if not moves and self._layouts.get(name) == layout:
+            return self._held[key]
+        return self._settle(op, name, apply_all(self._held[key], moves), layout, "its input")[0]
 
     def _settle(self, op: Op, name: str, value: Array, layout: Layout, role: str) -> tuple[Array, Difference]:
         """Compare a value. One that agrees takes one device's rounding, which then cannot flip a comparison later."""
@@ -99,7 +99,8 @@ class Simulation:
                 if name == graph.objective:
                     arriving[end] = deal(weights, output.layout, program.lanes) / program.divisor
                 else:
-                    arriving[end] = _adjoint(output.shared, self._right[name][1].shape, gradients.pop((name, None)))
+                    shape = (program.lanes, *self._piece(name, output.layout))
+                    arriving[end] = _adjoint(output.shared, shape, gradients.pop((name, None)))
             run = partial(run_task, op, task, lanes=program.lanes)
             for slot, gradient in linearise(run, self._operands.pop(op.name), slots, ends)(arriving).items():
                 key = self._key(op.inputs[slot], task.stage)

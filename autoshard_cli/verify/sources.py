@@ -22,10 +22,11 @@ def read_parameter(reader: Reader, planned: PlannedParameter, shape: Shape, trai
             raise reader.fault(f"{describe(step)} does not name distinct stages among {planned.stages}, which hold it")
 
     gathers, stored = {}, {}
-    before_use = [step for step in steps if step.role == "optimizer" and step.when == "microbatch"]
     for stage in planned.stages:
         reader.stage = stage
-        own = [(step, reader.move(step, ["AllGather"])) for step in before_use if step.stage == stage]
+        own = [
+            (step, reader.move(step, ["AllGather"])) for step in steps if _precedes_use(step) and step.stage == stage
+        ]
         gathers[stage] = tuple(move for _, move in own)
         held: _Held = (layout.cuts, None)
         for step, move in reversed(own):
@@ -36,7 +37,7 @@ def read_parameter(reader: Reader, planned: PlannedParameter, shape: Shape, trai
 
     syncs, gradients = [], dict(stored)
     for step in steps:
-        if step.role == "optimizer" and step.when == "microbatch":
+        if _precedes_use(step):
             continue
         reader.stage = step.stage
         move = reader.move(step, ["AllGather"] if step.role == "optimizer" else ["AllReduce", "ReduceScatter"])
@@ -52,6 +53,11 @@ def read_parameter(reader: Reader, planned: PlannedParameter, shape: Shape, trai
             raise reader.fault(f"the gradient of {name!r} ends as {left}, but {planned.stored_slice} is stored")
     reader.stage = home
     return Source(layout, gathers, (), tuple(syncs))
+
+
+def _precedes_use(step: Step) -> bool:
+    """True of every optimizer gather but that of ZeRO 1 and 2, which publishes the updated shards."""
+    return step.role == "optimizer" and not (step.flat and step.when == "step")
 
 
 def _after(reader: Reader, step: Step, move: Move, shape: Shape, held: _Held) -> _Held:

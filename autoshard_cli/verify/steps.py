@@ -85,9 +85,9 @@ class Reader:
             raise self.fault(f"{describe(step)} needs {sorted(must)} of reduce, concat and split, not {sorted(given)}")
         members = self._members(step, group)
         move = Move(group, step.reduce, self._pairs(step, concat), self._pairs(step, split), step.flat)
-        outside = {axis for axis, _ in move.concat + (move.split if step.reduce else ())}.difference(group)
-        if outside:
-            raise self.fault(f"{describe(step)} takes data from ranks outside its group")
+        exchanged = {axis for axis, _ in move.concat or (move.split if step.reduce else ())}
+        if (concat or (split and step.reduce)) and exchanged != set(group):
+            raise self.fault(f"{describe(step)} has the axes {step.axes}, but joins or scatters along others")
         return move._replace(divisor=members) if step.mean else move
 
     def _pairs(self, step: Step, pairs: Sequence[tuple[int, int]]) -> tuple[tuple[Axis, int], ...]:

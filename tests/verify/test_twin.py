@@ -1,0 +1,89 @@
+"""What is run in place of a graph that is too large, and that it still shows every mistake."""
+
+import pytest
+
+from autoshard_cli.errors import InputError
+from autoshard_cli.verify.budget import Budget, choose_trial
+from autoshard_cli.verify.reading import read_program
+from autoshard_cli.verify.run import verify_plan
+from tests.verify.planning import edited, graph_of, plan_for, proved, sample
+
+
+def twin_shapes(graph, plan):
+    twin = choose_trial(graph, read_program(graph, plan), plan, Budget()).graph
+    return {name: list(tensor.shape) for name, tensor in twin.tensors.items()}
+
+
+def test_a_twin_keeps_two_elements_in_each_slice_and_shrinks_a_large_prime():
+    graph = graph_of("""
+inputs: {x: {shape: [6144, 4096]}}
+parameters: {w: {shape: [4096, 50021]}}
+ops: [{name: mm, type: MatMul, inputs: [x, w], strategy: [[3, 4], [4, 1]]}]
+""")
+    plan, result = proved(graph, 12)
+    assert twin_shapes(graph, plan) == {"x": [6, 8], "w": [8, 3], "mm": [6, 3]}
+    assert "shrunken twin" in result.ran[1]
+
+
+def test_a_factor_above_a_cut_one_keeps_its_size():
+    graph = graph_of("""
+parameters: {w: {shape: [2, 4096, 4096]}}
+ops:
+  - {name: bent, type: Tanh, inputs: [w], strategy: [[2, 4, 1]]}
+  - {name: flat, type: Reshape, inputs: [bent], attrs: {shape: [8192, 4096]}, strategy: [[2, 4, 1]]}
+""")
+    assert twin_shapes(graph, proved(graph, 8)[0])["w"] == [2, 8, 4]
+
+
+def test_a_twin_leaves_room_for_a_halo():
+    graph = graph_of("""
+inputs: {x: {shape: [64, 64, 4036]}}
+parameters: {w: {shape: [64, 64, 15]}}
+ops: [{name: conv, type: Conv1D, inputs: [x, w], attrs: {pad_mode: same}, strategy: [[1, 1, 4], [1, 1, 1]]}]
+""")
+    assert twin_shapes(graph, proved(graph, 4)[0])["x"] == [4, 4, 4 * 7]
+
+
+@pytest.fixture(scope="module")
+def llama():
+    graph = sample("llama3-8b.yaml", layers=8, batch=64)
+    return graph, plan_for(graph, 32, recipe={"dp": 4, "tp": 4, "pp": 2}, microbatch=1, zero=1, recompute="full")
+
+
+SMALL = Budget(calls=1500, easy_calls=0)
+
+
+def test_passes_layers_and_axes_are_reduced_and_each_is_stated(llama):
+    result = verify_plan(*llama, SMALL)
+    assert result.passed, result.divergence
+    said = " ".join(result.not_run)
+    assert "Only 2 of the 16 microbatches" in said
+    assert "of the 8 repeated layers" in said
+    assert "of each stage's 4x4 devices" in said
+
+
+def test_a_reduced_run_still_tests_the_divisor(llama):
+    def double(plan):
+        plan["loss"]["divisor"] *= 2
+        plan["ops"][-1]["loss_divisor"] *= 2
+
+    graph, plan = llama
+    assert "every gradient is 0.5 times" in verify_plan(graph, edited(plan, double), SMALL).divergence.reason
+
+
+def test_a_layer_that_differs_from_its_neighbours_is_never_left_out(llama):
+    def spoil(plan):
+        mirror = next(s for s in plan["comm"] if s["role"] == "mirror" and s["tensor"] == "layers.5.up_proj.weight")
+        mirror["mean"] = True
+
+    graph, plan = llama
+    result = verify_plan(graph, edited(plan, spoil), SMALL)
+    assert result.divergence.op == "layers.5.up_proj"
+    assert result.divergence.rank == 16 * next(op.stage for op in plan.ops if op.name == "layers.5.up_proj")
+
+
+def test_a_plan_too_large_in_every_form_is_refused(llama):
+    with pytest.raises(InputError, match=r"too large to verify: its smallest twin needs [\d,]+ kernel calls"):
+        verify_plan(*llama, Budget(calls=10, easy_calls=0))
+    with pytest.raises(InputError, match=r"needs [\d,]+ elements, and the limit is 1,000"):
+        verify_plan(*llama, Budget(elements=1000, easy_elements=0))
