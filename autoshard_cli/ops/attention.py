@@ -54,10 +54,11 @@ def _attention_kernel(shard: Shard, q: Array, k: Array, v: Array, mask: Array = 
 
 
 def _rotary(call: Call) -> Rule:
-    rule = call.rule("b h s d! -> b h s d", dtypes=[call.real_dtype], linear=True)
+    call.require_rank(4)
     turned = int(call.shapes[0][3] * call.attrs["fraction"])
     require(turned > 0 and turned % 2 == 0, f"rotation needs an even number of features, not {turned}")
-    return rule
+    dims = "b h s (half! d^)" if call.attrs["fraction"] == 1 else "b h s d!"  # a twin may shrink whole halves
+    return call.rule(f"{dims} -> {dims}", sizes={"half": 2}, dtypes=[call.real_dtype], linear=True)
 
 
 def _rotary_kernel(shard: Shard, x: Array) -> Array:

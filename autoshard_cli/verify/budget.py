@@ -67,7 +67,7 @@ def _ever_smaller(
     if kept < layers:
         said += (
             f"Only {kept} of the {layers} repeated layers were run. Each of the others has the same operators, "
-            "layouts and steps as the layer before it.",
+            "layouts and steps as the layer before it, apart from its stage and Sends.",
         )
         yield graph, program, said
 

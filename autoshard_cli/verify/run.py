@@ -96,7 +96,8 @@ def _admitted(graph: Graph, plan: Plan, found: Divergence | None) -> Divergence 
 
 
 def _what_ran(plan: Plan, trial: Trial) -> tuple[str, ...]:
-    program, graph, stages = trial.program, trial.graph, plan.schedule.stages
+    program, graph = trial.program, trial.graph
+    stages = len({task.stage for task in program.tasks.values()})
     sizes = "at full size"
     if trial.shrunken:
         largest = max(graph.tensors.values(), key=lambda tensor: tensor.elements)
