@@ -1,17 +1,31 @@
-"""The constants of the time and memory models. A topology file may override each under `tuning:`."""
+"""The constants of the time and memory models. docs/cost-model.md gives the source of each.
+
+A preset sets those that belong to its hardware, and a topology file may override any under `tuning:`.
+"""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Tuning:
-    matmul_efficiency: float = 0.72  # of peak, for a large product
-    attention_efficiency: float = 0.5  # of peak, for fused attention
+    matmul_efficiency: float = 0.7  # of peak: what large products sustain over a whole step
+    attention_efficiency: float = 0.75  # of that sustained rate, for fused attention
     memory_efficiency: float = 0.85  # of memory bandwidth
-    link_efficiency: float = 0.82  # of link bandwidth, for a large message
-    kernel_seconds: float = 5e-6  # the least that a kernel takes
-    activation_overlap: float = 0.0  # the share of activation traffic hidden behind compute
+    memory_overlap: float = 0.6  # how much of the shorter of a kernel's arithmetic and traffic the longer hides
+    kernel_seconds: float = 7e-6  # to start a kernel and drain its last wave
+
+    link_efficiency: float = 0.8  # of the innermost level's bandwidth, for a large message
+    network_efficiency: float = 0.92  # the same for every other level
+    hop_latency: float = 0.2  # of a level's latency, for each step of a ring
+    switch_reduction: float = 0.0  # of the innermost bandwidth, for an AllReduce in the switch; 0 if there is none
+    direct_links: bool = False  # the innermost level has one link to each peer, so a smaller group gets less
+    torus_axes: int = 1  # of the innermost level; a ring runs along each in turn
+    bucket_bytes: float = 5e8  # the most that fused parameters send in one collective
+
+    activation_overlap: float = 0.35  # the share of gathers and reductions of activations hidden behind compute
     parameter_overlap: float = 0.9  # the share of gradient and parameter traffic that compute can hide
     pipeline_overlap: float = 0.5  # the share of sends between stages hidden behind compute
+
     gradient_bytes: float = 4  # per element: gradients accumulate in float32
     optimizer_bytes: float = 8  # per element: Adam's two moments
+    fused_gates: bool = True  # an activation that only feeds elementwise arithmetic is computed again, not saved

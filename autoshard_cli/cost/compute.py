@@ -1,5 +1,8 @@
 """How long kernels take on one device."""
 
+from functools import cache
+from math import sqrt
+
 import numpy as np
 
 from autoshard_cli.cluster.topology import Topology
@@ -18,36 +21,39 @@ class Roofline:
         self.device = topology.device
         self.tuning = topology.tuning
         self.bandwidth = self.device.memory_bandwidth * self.tuning.memory_efficiency
+        self._traffic = cache(self._count_traffic)
 
     def seconds(self, candidates: Candidates) -> tuple[Floats, Floats]:
-        """Forward and backward, for each candidate: the slower of arithmetic and memory traffic."""
+        """Forward and backward, for each candidate.
+
+        Memory traffic counts in part even where arithmetic takes longer, so a thin product runs below the full rate.
+        """
         site, rule = candidates.site, candidates.site.rule
-        inputs = len(rule.inputs)
         if rule.view:
             return np.zeros(candidates.count), np.zeros(candidates.count)
-        moved = candidates.slice_bytes
+        moved, inputs = candidates.slice_bytes, len(rule.inputs)
         if rule.lookup:
             moved = np.vstack([np.minimum(moved[0], moved[inputs]), moved[1:]])
-        gradients = sum(site.gradients[:inputs])
-        read_again = [port for port in range(inputs) if rule.saved.inputs is None or port in rule.saved.inputs]
-        backward_ports = [port for port, has in enumerate(site.gradients) if has] + read_again
-        forward = moved.sum(0) / self.bandwidth
-        backward = moved[backward_ports].sum(0) / self.bandwidth
+        seconds = self._traffic(site) @ moved
         if rule.work:
-            arithmetic = self._arithmetic(rule.work, candidates)
             # Fused attention recomputes its scores: five products in backward against two in forward.
-            products = 2.5 if rule.work.unit == "attention" else min(gradients, 2)
-            forward, backward = np.maximum(forward, arithmetic), np.maximum(backward, arithmetic * products)
-        return forward, backward * (gradients > 0)
+            products = _products(site) and (2.5 if rule.work.unit == "attention" else _products(site))
+            arithmetic = np.multiply.outer((1, products), self._arithmetic(rule.work, candidates))
+            seconds = seconds + arithmetic - self.tuning.memory_overlap * np.minimum(seconds, arithmetic)
+        return seconds[0], seconds[1]
 
     def launch_seconds(self, site: Site) -> tuple[float, float]:
         launch = 0.0 if site.rule.view else self.tuning.kernel_seconds
-        return launch, launch * any(site.gradients[: len(site.rule.inputs)])
+        return launch, launch * min(_products(site), 2 if site.rule.work else 1)
 
     def update_seconds(self, elements: Floats, width: int) -> Floats:
-        """The optimizer reads the gradient, and reads and writes its state and the weights."""
+        """The optimizer reads the gradient twice, once to clip it, clears it, and rewrites state and weights."""
         state = self.tuning.optimizer_bytes + max(width, 4)
-        return elements * (self.tuning.gradient_bytes + 2 * state + width) / self.bandwidth
+        return elements * ((3 * max(width, self.tuning.gradient_bytes) + 2 * state + width) / self.bandwidth)
+
+    def matmul_rate(self, site: Site) -> float:
+        """FLOPs a second."""
+        return self.peak(next(filter(is_float, site.dtypes), site.dtypes[0])) * self.tuning.matmul_efficiency
 
     def peak(self, dtype: str) -> float:
         """A type that the device has no figure for runs at the rate of its nearest neighbour."""
@@ -58,9 +64,33 @@ class Roofline:
         widest = max(flops, key=WIDTHS.__getitem__)
         return found or flops[widest] * min(1.0, WIDTHS[widest] / WIDTHS[dtype])
 
+    def _count_traffic(self, site: Site) -> Floats:
+        """[forward or backward, port]: seconds for each byte of a slice."""
+        saved, inputs, products = site.rule.saved, len(site.rule.inputs), _products(site)
+        times = np.ones((2, len(site.ports)))
+        for port, has_gradient in enumerate(site.gradients):
+            if port >= inputs:
+                times[1, port] = has_gradient * (products if site.rule.work else 1) + (port - inputs in saved.outputs)
+                continue
+            # A weight's gradient is added to its buffer, which is read and written at its own width.
+            written = 2 * max(1, self.tuning.gradient_bytes / WIDTHS[site.dtypes[port]]) if site.weights[port] else 1
+            times[1, port] = has_gradient * written + (saved.inputs is None or port in saved.inputs)
+        times[1] *= products > 0
+        return times / self.bandwidth
+
     def _arithmetic(self, work: Work, candidates: Candidates) -> Floats:
-        site = candidates.site
-        dtype = next(filter(is_float, site.dtypes), site.dtypes[0])
-        efficiency = self.tuning.attention_efficiency if work.unit == "attention" else self.tuning.matmul_efficiency
+        site, rate = candidates.site, self.matmul_rate(candidates.site)
         points: Floats = candidates.local_sizes[list(work.factors)].prod(0)
-        return points * (work.flops * work.density / (self.peak(dtype) * efficiency))
+        if work.unit == "attention":
+            rate *= self.tuning.attention_efficiency
+            if work.density <= 0.5:
+                # Under a causal mask the last queries see the most keys, and all wait for the device that has them.
+                fullest = 1 - sqrt(1 - 2 * work.density)
+                slices = candidates.cuts[list(site.rule.outputs[0][-2])].prod(0)
+                points = points * (fullest - (fullest - work.density) / slices) / work.density
+        return points * (work.flops * work.density / rate)
+
+
+def _products(site: Site) -> int:
+    """How many products backward takes: one for each operand that gets a gradient."""
+    return min(sum(site.gradients[: len(site.rule.inputs)]), 2)

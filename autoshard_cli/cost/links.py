@@ -11,64 +11,91 @@ from autoshard_cli.cluster.groups import Axis, axes_of, reach
 from autoshard_cli.cluster.topology import Topology
 from autoshard_cli.sharding.layout import Floats, Ints, Matrix, bits
 
+GATHER, REDUCE, EXCHANGE, NEIGHBOUR = _PATTERNS = range(4)
+_PATTERN = {
+    "AllGather": GATHER,
+    "ReduceScatter": GATHER,
+    "AllReduce": REDUCE,
+    "AllToAll": EXCHANGE,
+    "Permute": EXCHANGE,
+    "NeighborExchange": NEIGHBOUR,
+}
+
 
 class Price(NamedTuple):
     """Of a group, or of one group for each element of a mask array. A group of one is free."""
 
-    latency: Floats
-    gather: Floats  # seconds per byte of the whole buffer, for an AllGather or a ReduceScatter
-    reduce: Floats  # the same for an AllReduce
-    exchange: Floats  # seconds per byte on one device, for an AllToAll
-    neighbour: Floats  # seconds per byte sent to one other member
+    latency: Floats  # by pattern
+    rate: Floats  # by pattern: seconds for each byte of the larger of one device's input and output
+    bucket_bytes: float
 
     def seconds(self, kind: str, size: Floats | float, latency_share: float = 1.0) -> Floats:
-        return latency_share * self.latency + size * self[_RATE[kind]]
-
-
-_RATE = {"AllGather": 1, "ReduceScatter": 1, "AllReduce": 2, "AllToAll": 3, "Permute": 3, "NeighborExchange": 4}
+        """A fused message pays its share of one latency, or of one for each bucket that it fills."""
+        latency, wire = self.latency[_PATTERN[kind]], self.rate[_PATTERN[kind]] * size
+        if latency_share < 1:
+            latency = latency * np.minimum(np.maximum(size / self.bucket_bytes, latency_share), 1)
+        # The last term fills and drains the pipeline of chunks, which grow as the root of the message.
+        seconds: Floats = latency + wire + np.sqrt(latency * wire)
+        return seconds
 
 
 class Links:
     def __init__(self, topology: Topology) -> None:
         self.topology = topology
+        self.tuning = topology.tuning
         self._units = [1, *accumulate((level.size for level in topology.levels), mul)]
         self._tables: dict[Matrix, Floats] = {}
-        self._prices: dict[tuple[Axis, ...], tuple[float, ...]] = {}
+        self._prices: dict[tuple[Axis, ...], Floats] = {}
 
     def price(self, matrix: Matrix, masks: Ints) -> Price:
         if matrix not in self._tables:
-            self._tables[matrix] = np.full((len(Price._fields), 1 << len(matrix)), np.nan)
+            self._tables[matrix] = np.full((2, len(_PATTERNS), 1 << len(matrix)), np.nan)
         table = self._tables[matrix]
-        for mask in set(masks[np.isnan(table[0, masks])].tolist()):
-            table[:, mask] = self._group(axes_of(matrix, bits(mask)))
-        return Price(*table[:, masks])
+        for mask in set(masks[np.isnan(table[0, 0, masks])].tolist()):
+            table[..., mask] = self._group(axes_of(matrix, bits(mask)))
+        latency, rate = table[..., masks]
+        return Price(latency, rate, self.tuning.bucket_bytes or np.inf)
 
     def between_stages(self, stage_devices: int) -> Price:
         """Of ranks at the same place in neighbouring stages, on the slowest link between any two."""
         stages = self.topology.devices // stage_devices
-        _, *rates = self._group(axes_of((stages, stage_devices), [0]))
-        crossed = [
-            level
-            for level, unit in zip(self.topology.levels, self._units, strict=False)
-            if unit < stages * stage_devices
-        ]
-        return Price(*np.array([crossed[-1].latency if stages > 1 else 0.0, *rates]))
+        latency, rate = self._group(axes_of((stages, stage_devices), [0]))
+        return Price(latency, rate, np.inf)
 
-    def _group(self, axes: tuple[Axis, ...]) -> tuple[float, ...]:
+    def _group(self, axes: tuple[Axis, ...]) -> Floats:
         if axes not in self._prices:
             self._prices[axes] = self._measure(axes)
         return self._prices[axes]
 
-    def _measure(self, axes: tuple[Axis, ...]) -> tuple[float, ...]:
+    def _measure(self, axes: tuple[Axis, ...]) -> Floats:
         """A ring runs at the pace of its slowest level, where the members inside one unit share their links out."""
-        size = prod(extent for _, extent in axes)
+        tuning, size = self.tuning, prod(extent for _, extent in axes)
         spans = [reach(axes, unit, self.topology.devices) for unit in self._units[:-1]] + [(1, size)]
-        latency = gather = exchange = neighbour = 0.0
-        for level, (units, sharers), (outer_units, _) in zip(self.topology.levels, spans, spans[1:], strict=False):
-            if units > outer_units:
-                per_byte = 1 / (level.bandwidth * self.topology.tuning.link_efficiency)
-                latency += level.latency * log2(2 * units / outer_units) / 2
-                gather = max(gather, per_byte * (size - 1) / size / sharers)
-                exchange = max(exchange, per_byte * (1 / outer_units - 1 / units))
-                neighbour = max(neighbour, per_byte)
-        return latency, gather, 2 * gather, exchange, neighbour
+        start = ring = tree = gather = reduce = exchange = neighbour = 0.0
+        for depth, level in enumerate(self.topology.levels):
+            (units, sharers), (outer_units, _) = spans[depth : depth + 2]
+            if units <= outer_units:
+                continue
+            joined, hop = units / outer_units, level.latency * tuning.hop_latency
+            start = max(start, level.latency)
+            if depth:
+                per_byte = to_one = 1 / (level.bandwidth * tuning.network_efficiency)
+                ring += hop * (units - outer_units)
+                tree += level.latency * log2(joined)
+            else:
+                per_byte = to_one = 1 / (level.bandwidth * tuning.link_efficiency)
+                if tuning.direct_links:
+                    to_one *= level.size - 1
+                    per_byte = to_one / (joined - 1)
+                axis_count = max(1, tuning.torus_axes)
+                tree = hop * axis_count * (joined ** (1 / axis_count) - 1)
+                ring = tree * outer_units
+            ring_rate = per_byte * (size - 1) / size / sharers
+            gather = max(gather, ring_rate)
+            # A switch that sums takes the buffer from each member once, and one shard more.
+            switch = 0.0 if depth else level.bandwidth * tuning.switch_reduction
+            reduce = max(reduce, min(2 * ring_rate, (1 + 1 / joined) / switch if switch else np.inf))
+            exchange = max(exchange, per_byte * (1 / outer_units - 1 / units))
+            neighbour = max(neighbour, to_one)
+        latencies = start + ring, start + 2 * min(ring, tree), start + ring, start
+        return np.array([latencies, (gather, reduce, exchange, neighbour)])

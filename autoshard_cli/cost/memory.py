@@ -43,8 +43,15 @@ class MemoryModel:
             if use.first and use.source_saves:
                 costs[Channel.SAVED] = edge.slice_bytes(p.cut) + kept * copied
             else:
-                costs[Channel.SAVED] = kept * (copied | use.first)
+                costs[Channel.SAVED] = kept * (copied | (use.first and not self._fused(use)))
         return costs
+
+    def _fused(self, use: Use) -> bool:
+        """A gate such as SwiGLU is one kernel, whose backward gets the activation from its saved input."""
+        source = use.source
+        if not (self.tuning.fused_gates and source and source.family == "activation"):
+            return False
+        return source.rule.saved.inputs is None and use.target.family == "arithmetic"
 
     def parameter(self, replicas: Replicas, user: Candidates, rows: slice) -> Costs:
         storage, whole, width = replicas.storage, replicas.elements, replicas.width

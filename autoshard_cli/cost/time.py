@@ -1,19 +1,22 @@
 """The time model: a roofline for compute, latency plus bandwidth for collectives, less what overlaps."""
 
 from functools import lru_cache
+from math import sqrt
 
 import numpy as np
 
 from autoshard_cli.cluster.topology import Topology
 from autoshard_cli.cost.channels import COMPUTE, Channel, Costs
 from autoshard_cli.cost.compute import Roofline
-from autoshard_cli.cost.links import Links, Price
+from autoshard_cli.cost.links import EXCHANGE, GATHER, REDUCE, Links, Price
 from autoshard_cli.cost.model import Edge, Policy, Replicas, forward_bytes, forward_group
 from autoshard_cli.sharding.candidates import Candidates, Family
 from autoshard_cli.sharding.collectives import forward_steps, shard_replicas
 from autoshard_cli.sharding.layout import Floats, Matrix, group_sizes
 from autoshard_cli.sharding.moves import Moves
 from autoshard_cli.sharding.site import Use
+
+_PHASES = np.array([GATHER, REDUCE, EXCHANGE, GATHER]), np.arange(4)  # the pattern of each phase of a move
 
 
 class TimeModel:
@@ -22,13 +25,15 @@ class TimeModel:
         self.policy = policy
         self.links = Links(topology)
         self.roofline = Roofline(topology)
-        self._compute = lru_cache(maxsize=4096)(self.roofline.seconds)
-        self._move_rates = lru_cache(maxsize=4096)(self._rates)
+        self._move_terms = lru_cache(maxsize=4096)(self._terms)
+        # Stacks hide gathers and reductions behind the products beside them, but an AllToAll blocks.
+        self._phases_exposed = 1 - self.tuning.activation_overlap * (_PHASES[0] != EXCHANGE)[:, None]
         self._between_stages = lru_cache(maxsize=None)(self.links.between_stages)
 
     def operator(self, candidates: Candidates) -> Costs:
         site = candidates.site
-        costs = dict(zip(COMPUTE, (*self._compute(candidates), *self.roofline.launch_seconds(site)), strict=True))
+        kernels = *self.roofline.seconds(candidates), *self.roofline.launch_seconds(site)
+        costs = dict(zip(COMPUTE, kernels, strict=True))
         if not any(forward_steps(site, family.finish) for family in candidates.families):
             return costs
 
@@ -37,9 +42,8 @@ class TimeModel:
             for step in forward_steps(site, family.finish):
                 if step.kind != "RealDiv":
                     price = self.links.price(family.matrix, forward_group(site, family, step))
-                    seconds[: 1 + step.backward] += price.seconds(
-                        step.kind, forward_bytes(site, candidates.passes, family, step)
-                    )
+                    size = forward_bytes(site, candidates.passes, family, step)
+                    seconds[: 1 + step.backward] += price.seconds(step.kind, size)
             return seconds * (1 - self.tuning.activation_overlap)
 
         there, back = candidates.each(exchanges)
@@ -50,25 +54,25 @@ class TimeModel:
         return {Channel.SEND: seconds * (1 - self.tuning.pipeline_overlap)}
 
     def edge(self, edge: Edge) -> Costs:
-        latency, rate, gather_latency, gather_rate = self._move_rates(edge.matrix, edge.moves)
-        forward = latency + edge.bytes * rate
-        again = gather_latency + edge.bytes * gather_rate if edge.use.saves else 0.0
-        return {Channel.MOVE_FORWARD: forward, Channel.MOVE_BACKWARD: forward * edge.gradient + again}
+        forward, again = np.array([1.0, sqrt(edge.bytes), edge.bytes], float) @ self._move_terms(
+            edge.matrix, edge.moves
+        )
+        return {Channel.MOVE_FORWARD: forward, Channel.MOVE_BACKWARD: forward * edge.gradient + again * edge.use.saves}
 
-    def _rates(self, matrix: Matrix, moves: Moves) -> tuple[Floats, ...]:
-        """Exposed latency and seconds per byte of the whole tensor: of each move, and of its gather alone."""
-        p, sizes = moves.phases, group_sizes(matrix)
+    def _terms(self, matrix: Matrix, moves: Moves) -> Floats:
+        """[each move or its gather alone, power, move]: `Price.seconds` by powers of the root of the whole's bytes."""
+        p = moves.phases
         price = self.links.price(matrix, np.stack([p.scatter, p.reduce, p.exchange, p.gather]))
-        gather = price.gather[3] / sizes[p.after_gather]
-        rate = price.gather[0] / sizes[p.before_scatter] + gather
-        rate += (price.reduce[1] + price.exchange[2]) / sizes[p.before_exchange]
-        exposed = 1 - self.tuning.activation_overlap
-        return tuple(exposed * each for each in (price.latency.sum(0), rate, price.latency[3], gather))
+        pieces = group_sizes(matrix)[np.stack([p.before_scatter, p.before_exchange, p.before_exchange, p.after_gather])]
+        latency, rate = price.latency[_PHASES], price.rate[_PHASES] / pieces
+        terms = np.stack([latency, np.sqrt(latency * rate), rate]) * self._phases_exposed
+        return np.stack([terms.sum(1), terms[:, -1]])
 
     def parameter(self, replicas: Replicas, user: Candidates, rows: slice) -> Costs:
-        """Parameter traffic is prefetched, so it hides behind the compute of the operator that uses the parameter."""
+        """Parameter traffic is prefetched, so it hides behind its share of one microbatch's compute."""
         stored, storage, elements = replicas.stored, replicas.storage, replicas.elements
-        forward, backward = (seconds[rows] for seconds in self._compute(user))
+        forward = stored.cover / (user.devices * user.passes * self.roofline.matmul_rate(stored.site))
+        backward = 2 * forward
         gatherers, mirrors = self._groups(replicas)
         share = 1 / stored.bucket
         gather = gatherers.seconds("AllGather", elements * replicas.width, share)
@@ -96,7 +100,7 @@ class TimeModel:
     def sync_width(self, width: int) -> int:
         return max(width, 4) if self.policy.gradient_fp32_sync else width
 
-    def _exposed(self, traffic: Floats, compute: Floats) -> Floats:
+    def _exposed(self, traffic: Floats, compute: float) -> Floats:
         return traffic - np.minimum(traffic * self.tuning.parameter_overlap, compute)
 
     def _groups(self, replicas: Replicas) -> tuple[Price, Price]:
@@ -110,5 +114,8 @@ class TimeModel:
         for mask, is_sharded in zip(replicas.mask.tolist(), sharded, strict=True):
             fine, *masks = (is_sharded and shard_replicas(matrix, mask, size)) or (matrix, 0, mask)
             prices.append(self.links.price(fine, np.array(masks)))
-        table = np.array(prices)
-        return Price(*table[..., 0].T), Price(*table[..., 1].T)
+        (latency, rate), bucket = (
+            np.array([price[:2] for price in prices]).transpose(1, 3, 2, 0),
+            prices[0].bucket_bytes,
+        )
+        return Price(latency[0], rate[0], bucket), Price(latency[1], rate[1], bucket)

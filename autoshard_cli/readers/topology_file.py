@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
 from pathlib import Path
+from typing import Any
 
 from autoshard_cli.cluster.topology import Device, Level, Topology
 from autoshard_cli.cluster.tuning import Tuning
@@ -22,6 +23,7 @@ DEFAULT_PRESET = "h100-sxm"
 class _PresetTopology(Section):
     device: DeviceEntry
     levels: list[LevelEntry]
+    tuning: dict[str, Any] = {}  # noqa: RUF012 - pydantic copies defaults
 
 
 class _PresetEntry(Section):
@@ -90,7 +92,7 @@ def _from_preset(name: str, devices: int | None) -> Topology:
     levels = _levels(entry.topology.levels, devices)
     if entry.wraps_at and min(devices, levels[0].size) % entry.wraps_at == 0:
         levels = (replace(levels[0], bandwidth=2 * levels[0].bandwidth), *levels[1:])
-    topology = Topology(name, _device(name, entry.topology.device), levels, devices)
+    topology = Topology(name, _device(name, entry.topology.device), levels, devices, Tuning(**entry.topology.tuning))
     if topology.capacity < devices:
         fix = f"For more nodes, write a topology file with 'device: {name}' and the levels of your network."
         raise InputError(f"the preset {name!r} is one node of {topology.capacity} devices, not {devices}", fix)
@@ -123,7 +125,8 @@ def _from_file(document: Document, devices: int | None) -> Topology:
     document.raise_problems()
     if file.levels:
         base = replace(base, levels=_levels(file.levels, devices or capacity), devices=devices or capacity)
-    return replace(base, name=name, tuning=Tuning(**dict(file.tuning or {})))
+    given = file.model_dump(exclude_unset=True).get("tuning") or {}
+    return replace(base, name=name, tuning=replace(base.tuning, **given))
 
 
 def _device(name: str, entry: DeviceEntry) -> Device:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from autoshard_cli.cost.cover import cover_flops
 from autoshard_cli.graph.layers import Run
 from autoshard_cli.graph.model import Graph, Tensor
 from autoshard_cli.search.survey import Survey
@@ -60,6 +61,7 @@ class Skeleton:
         }
         self._storages = storages
         self._buckets = Counter(p.fusion for p in self.graph.parameters.values() if p.trainable and p.fusion)
+        self._cover = cover_flops(self.graph, survey.weights)
         self._last_use: dict[str, int] = {}
         self._kept: set[str] = set()
         self.parameter_terms: dict[str, int] = {}
@@ -128,7 +130,7 @@ class Skeleton:
         if parameter := self.graph.parameters.get(name):
             trained = self.survey.training and name in self.graph.differentiated
             bucket = self._buckets[parameter.fusion] or 1
-            stored = Stored(use.target, use.target_port, trained, bucket, self._storages(name))
+            stored = Stored(use.target, use.target_port, trained, bucket, self._storages(name), self._cover[name])
             storage = self.storage_variables[name] = self._variable(stored, position, "storage")
             self.parameter_terms[name] = self._occur(name, stored, (storage, variable), position)
         else:

@@ -85,3 +85,4 @@ class Stored(NamedTuple):
     trained: bool
     bucket: int  # how many parameters share its collective's latency
     storages: tuple[Storage, ...]
+    cover: int  # the forward FLOPs, over the whole batch, that its traffic can hide behind

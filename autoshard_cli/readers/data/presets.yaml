@@ -3,6 +3,7 @@
 # Speeds are dense peaks; float32 is without tensor cores. Memory is the vendor's "GB", which is GiB. Link bandwidths
 # are per device and one way, half of what vendors quote. The network between nodes is that of a common cluster.
 # GPU latencies are Calculon's constants for one collective on A100 and H100 clusters.
+# docs/cost-model.md gives the source of each `tuning` figure.
 
 sources:
   ml-engineering: github.com/stas00/ml-engineering@744d01e (compute/accelerator and network)
@@ -32,6 +33,7 @@ presets:
       levels: &a100-levels
         - {name: node, size: 8, bandwidth: 300 GB/s, latency: 10 us}
         - {name: cluster, size: auto, bandwidth: 25 GB/s, latency: 20 us}
+      tuning: &a100-tuning {matmul_efficiency: 0.8}
 
   a100-sxm-80gb:
     sources: [llm-analysis, ml-engineering, calculon]
@@ -39,6 +41,7 @@ presets:
     topology:
       device: {memory: 80 GiB, memory_bandwidth: 2039 GB/s, flops: *a100-flops}
       levels: *a100-levels
+      tuning: *a100-tuning
 
   h100-sxm:
     sources: [ml-engineering, calculon]
@@ -51,6 +54,7 @@ presets:
       levels: &hopper-levels
         - {name: node, size: 8, bandwidth: 450 GB/s, latency: 10 us}
         - {name: cluster, size: auto, bandwidth: 50 GB/s, latency: 20 us}
+      tuning: &hopper-tuning {matmul_efficiency: 0.66, switch_reduction: 0.69}
 
   h200-sxm:
     sources: [ml-engineering, torchtitan, calculon]
@@ -58,6 +62,7 @@ presets:
     topology:
       device: {memory: 141 GiB, memory_bandwidth: 4800 GB/s, flops: *hopper-flops}
       levels: *hopper-levels
+      tuning: *hopper-tuning
 
   b200-sxm:
     sources: [ml-engineering, calculon]
@@ -70,6 +75,7 @@ presets:
       levels:
         - {name: node, size: 8, bandwidth: 900 GB/s, latency: 10 us}
         - {name: cluster, size: auto, bandwidth: 50 GB/s, latency: 20 us}
+      tuning: {matmul_efficiency: 0.52, switch_reduction: 0.6}
 
   mi300x:
     sources: [ml-engineering, calculon]
@@ -81,6 +87,7 @@ presets:
         flops: {float8: 2610 TFLOP/s, bfloat16: 1307 TFLOP/s, float16: 1307 TFLOP/s, float32: 163.4 TFLOP/s}
       levels:
         - {name: node, size: 8, bandwidth: 448 GB/s, latency: 10 us}
+      tuning: {matmul_efficiency: 0.43, direct_links: true}
 
   # A torus is one level with the bandwidth of one axis. That is one link, or two in a slice that wraps around.
   # Its latency is 1 us a hop over half of a ring of 16. Between slices, a host's 25 GB/s is shared by its devices.
@@ -93,6 +100,7 @@ presets:
       levels:
         - {name: slice, size: 4096, bandwidth: 45 GB/s, latency: 8 us}
         - {name: cluster, size: auto, bandwidth: 6.25 GB/s, latency: 20 us}
+      tuning: {torus_axes: 3}
 
   tpu-v5e:
     sources: [scaling-book, ml-engineering]
@@ -103,6 +111,7 @@ presets:
       levels:
         - {name: slice, size: 256, bandwidth: 45 GB/s, latency: 8 us}
         - {name: cluster, size: auto, bandwidth: 3.125 GB/s, latency: 20 us}
+      tuning: {torus_axes: 2}
 
   tpu-v5p:
     sources: [scaling-book, ml-engineering]
@@ -113,6 +122,7 @@ presets:
       levels:
         - {name: slice, size: 8960, bandwidth: 90 GB/s, latency: 8 us}
         - {name: cluster, size: auto, bandwidth: 6.25 GB/s, latency: 20 us}
+      tuning: {torus_axes: 3}
 
 left_out:
   h100-hbm2e-96gb: its peak speed and its NVLink bandwidth are not published
