@@ -12,6 +12,7 @@ from autoshard_cli.ops import (  # noqa: F401 - importing a family registers its
     dropout,
     experts,
     gather,
+    imported,
     loss,
     matmul,
     norm,

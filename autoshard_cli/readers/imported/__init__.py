@@ -1,0 +1,1 @@
+"""Exported models: `torch.export` archives and ONNX files, lowered to the operator library."""

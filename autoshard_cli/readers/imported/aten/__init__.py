@@ -1,0 +1,1 @@
+"""Converters for ATen operators, by family."""

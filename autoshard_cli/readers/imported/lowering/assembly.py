@@ -1,0 +1,151 @@
+"""Turn the values that the results need into a Graph, under the model's own names."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import accumulate
+
+from autoshard_cli.errors import InputError
+from autoshard_cli.graph.builder import GraphBuilder
+from autoshard_cli.graph.model import Graph, Parameter
+from autoshard_cli.ops.dtypes import is_float
+from autoshard_cli.readers.imported.lowering.draft import EMPTY, FURTHER_OUTPUT, INPUT, PARAMETER, Draft, Value
+from autoshard_cli.readers.imported.lowering.slices import span
+
+
+@dataclass(frozen=True)
+class Imported:
+    graph: Graph
+    nodes: Mapping[str, str]  # for a tensor of the graph, the first node of the file that has the same value
+
+
+class _Needed:
+    """The values that the results depend on. A fusion that would repeat or drop part of a product is undone."""
+
+    def __init__(self, results: Sequence[Value]) -> None:
+        self.undone: set[Value] = set()
+        while True:
+            self.values = self._reach(results)
+            done: dict[Value, Fraction] = defaultdict(Fraction)
+            for value in self.values:
+                for product, share in value.products.items():
+                    done[product] += share
+            wrong = {v for v in self.values if v.unfused and any(done[product] != 1 for product in v.products)}
+            if not wrong:
+                return
+            self.undone |= wrong
+
+    def resolve(self, value: Value) -> Value:
+        while value in self.undone and value.unfused:
+            value = value.unfused
+        return value
+
+    def in_order(self, values: Sequence[Value]) -> list[Value]:
+        """As they were made, except that what stands in for an undone fusion comes before its users."""
+        placed: dict[Value, None] = {}
+
+        def place(value: Value) -> None:
+            if value not in placed:
+                for each in value.inputs:
+                    place(self.resolve(each))
+                placed[value] = None
+
+        for value in values:
+            place(value)
+        return list(placed)
+
+    def _reach(self, results: Sequence[Value]) -> set[Value]:
+        found, stack = set(), list(results)
+        while stack:
+            if (value := self.resolve(stack.pop())) not in found:
+                found.add(value)
+                stack += value.inputs
+        return found
+
+
+def _splits(operators: Sequence[Value], needed: _Needed) -> dict[Value, list[Value]]:
+    """For each Slice that tiles a tensor together with others, all of them in order. They become one Split."""
+    siblings = defaultdict(list)
+    for value in operators:
+        if value.type == "Slice":
+            siblings[needed.resolve(value.inputs[0]), span(value)[0]].append(value)
+    found = {}
+    for (source, axis), parts in siblings.items():
+        parts.sort(key=span)
+        edges = [0, *accumulate(part.shape[axis] for part in parts)]
+        if [*(span(part)[1] for part in parts), source.shape[axis]] == edges:
+            found |= dict.fromkeys(parts, parts)
+    return found
+
+
+def _names(operators: Sequence[Value], taken: set[str]) -> dict[Value, str]:
+    """A module's only operator, or its only one with weights, has its path; the others add their type."""
+    by_module = defaultdict(list)
+    for value in operators:
+        by_module[value.module].append(value)
+    parents = {module.rsplit(".", depth)[0] for module in by_module for depth in range(1, module.count(".") + 1)}
+    names = {}
+    counts: Counter[str] = Counter()
+    for module, members in by_module.items():
+        weighted = [v for v in members if v.is_data and any(x.is_learned and not x.is_data for x in v.inputs)]
+        chief = weighted or members
+        for value in members:
+            is_chief = module and module not in parents and chief == [value]
+            name = stem = module if is_chief else f"{module}.{value.type.lower()}".lstrip(".")
+            while name in taken:
+                counts[stem] += 1
+                name = f"{stem}_{counts[stem]}"
+            taken.add(name)
+            names[value] = name
+    return names
+
+
+def assemble(draft: Draft, name: str, results: Sequence[Value], dims: Mapping[str, int]) -> Imported:
+    """A first result that is a float scalar is the loss."""
+    results = [each for each in results if each.type not in (INPUT, PARAMETER, EMPTY)]
+    if not results:
+        raise InputError("the model computes no result")
+    needed = _Needed(results)
+    values = needed.in_order([value for value in draft.values if value in needed.values or value.type == INPUT])
+    # What needs no weights goes first, so that a mask shared by all layers does not set the first one apart.
+    operators = sorted((value for value in values if value.operation), key=lambda value: value.is_learned)
+    splits = _splits(operators, needed)
+    operators = list({splits.get(value, [value])[0]: None for value in operators})
+    declared = {value.operation.definition.name: value.operation.definition for value in operators if value.operation}
+    builder = GraphBuilder(name, draft.float_dtype, (each for each in declared.values() if each.opaque))
+
+    tensors: dict[Value, tuple[str, ...]] = {}
+    for value in values:
+        if value.type == INPUT:
+            builder.add_input(value.name, value.shape, value.dtype, value.attrs["dim_names"])
+        elif value.type == PARAMETER:
+            builder.add_parameter(value.name, value.shape, value.dtype, parameter=Parameter(value.is_learned))
+        if value.name:
+            tensors[value] = (value.name,)
+
+    def tensor(value: Value) -> str:
+        value = needed.resolve(value)
+        return tensors[value.inputs[0]][value.attrs["slot"]] if value.type == FURTHER_OUTPUT else tensors[value][0]
+
+    names = _names(operators, set(builder.tensors))
+    for value in operators:
+        assert value.operation
+        if value.remark:
+            draft.note(value.remark)
+        inputs = list(map(tensor, value.inputs))
+        if parts := splits.get(value):
+            axis = span(value)[0]
+            attrs = {"axis": axis, "size_splits": [part.shape[axis] for part in parts]}
+            outputs = builder.add_op(names[value], "Split", inputs, attrs)
+            tensors |= {part: (output,) for part, output in zip(parts, outputs, strict=True)}
+        else:
+            tensors[value] = builder.add_op(names[value], value.operation.definition.name, inputs, value.attrs)
+
+    unused = [v for v in draft.values if v.type == PARAMETER and v.is_learned and v not in needed.values]
+    if unused:
+        total = sum(value.size for value in unused)
+        draft.note(f"No result depends on {unused[0].name!r} and its like ({total:,} elements), so they are left out.")
+    loss = tensor(results[0]) if not results[0].shape and is_float(results[0].dtype) else None
+    graph = builder.finish(loss, list(dict.fromkeys(map(tensor, results))), dims, list(draft.notes))
+    return Imported(graph, {tensor(value): value.node for value in values if value.node})

@@ -1,0 +1,1 @@
+"""Converters for ONNX operators, by family."""
