@@ -22,6 +22,11 @@ class Table:
     values: Floats  # [channel, entry]
     index: Ints  # the entry of each choice, or of each pair of choices
 
+    def total(self, channels: Sequence[int]) -> Floats:
+        """Of each entry."""
+        total: Floats = self.values[[row for row, channel in enumerate(self.channels) if channel in channels]].sum(0)
+        return total
+
 
 class Tabulator:
     def __init__(self, models: Sequence[CostModel], all_to_all: bool) -> None:

@@ -1,7 +1,6 @@
 """A solution written out as a plan. Whatever search found it, the time model costs it here."""
 
 from dataclasses import dataclass, replace
-from functools import cache
 from math import ceil, inf
 
 import numpy as np
@@ -13,9 +12,7 @@ from autoshard_cli.plan.options import Recipe
 from autoshard_cli.plan.origin import graph_digest, topology_digest
 from autoshard_cli.plan.schema import Baseline, Cost, Hardware, Loss, Model, Origin, Plan, Schedule
 from autoshard_cli.plan.setup import Setup
-from autoshard_cli.search.problem import Problem
 from autoshard_cli.search.workbench import Solution
-from autoshard_cli.sharding.candidates import Candidates
 from autoshard_cli.sharding.layout import Matrix, coarsen
 from autoshard_cli.sharding.mesh import Mesh
 from autoshard_cli.sharding.placement import Placement
@@ -37,10 +34,12 @@ def assemble(setup: Setup, found: Solution, proof: Proof) -> Plan:
     sites = [v for v, subject in enumerate(setup.skeleton.variables) if isinstance(subject, Site)]
     placements = {variable: found.placement(variable) for variable in sites}
     mesh = found.space.matrix if isinstance(found.space, Mesh) else None
-    if mesh and not (request.options.mesh or request.plain):
+    if mesh and not (request.options.mesh or setup.timed.pins):
         mesh, placements = _on_coarsest_mesh(mesh, placements)
+    if mesh and not any(each.matrix == mesh for each in placements.values()):
+        mesh = None
     picks = [0 if variable in placements else pick for variable, pick in enumerate(found.picks)]
-    solution = Solution.of(found.space, settled(setup, placements, found.problem.passes), found.ledger, picks)
+    solution = Solution.of(found.space, setup.timed.settled(placements, found.problem.passes), found.ledger, picks)
 
     comm = Communication(setup, solution)
     listing = Listing(comm, mesh, found.problem.domains)
@@ -73,6 +72,7 @@ def assemble(setup: Setup, found: Solution, proof: Proof) -> Plan:
         ),
         space=proof.space,
         schedule=_schedule(solution, mesh),
+        inputs=listing.inputs(),
         ops=listing.operators(),
         parameters=listing.parameters(),
         comm=comm.steps,
@@ -82,18 +82,6 @@ def assemble(setup: Setup, found: Solution, proof: Proof) -> Plan:
         baselines=proof.baselines,
         recipe=proof.recipe,
     )
-
-
-def settled(setup: Setup, placements: dict[int, Placement], passes: int) -> Problem:
-    """The timed problem in which each operator's variable has only the given placement."""
-
-    @cache
-    def only(site: Site, placement: Placement) -> Candidates:
-        return Candidates.of(site, passes, [placement])
-
-    variables = enumerate(setup.skeleton.variables)
-    candidates = [only(site, placements[v]) if isinstance(site, Site) else None for v, site in variables]
-    return Problem(setup.skeleton, setup.timed.tabulator, passes, candidates)
 
 
 def _on_coarsest_mesh(mesh: Matrix, placements: dict[int, Placement]) -> tuple[Matrix, dict[int, Placement]]:

@@ -69,12 +69,21 @@ def live_at_peak(solution: Solution) -> list[str]:
 
 
 def no_plan_fits(request: Request, smallest: Solution) -> NoPlanFitsError:
-    least, kinds = ceil(smallest.outcome.memory), memory_by_kind(smallest, smallest.outcome.peak)
-    parts = ", ".join(f"{kind} {_size(size)}" for kind, size in sorted(kinds.items(), key=lambda p: -p[1]) if size)
+    least = ceil(smallest.outcome.memory)
     return NoPlanFitsError(
         f"no plan fits in {_size(request.limit)} on each of {request.devices} devices. "
-        f"The least that would is {_size(least, round_up=True)} (--memory {least}): {parts}."
+        f"The least that would is {_size(least, round_up=True)} (--memory {least}): {_parts(smallest)}."
     )
+
+
+def saved_plan_does_not_fit(request: Request, saved: Solution) -> NoPlanFitsError:
+    needed = _size(saved.outcome.memory, round_up=True)
+    return NoPlanFitsError(f"the saved plan needs {needed} on a device, over {_size(request.limit)}: {_parts(saved)}.")
+
+
+def _parts(solution: Solution) -> str:
+    kinds = sorted(memory_by_kind(solution, solution.outcome.peak).items(), key=lambda pair: -pair[1])
+    return ", ".join(f"{kind} {_size(size)}" for kind, size in kinds if size)
 
 
 def _size(count: float, round_up: bool = False) -> str:

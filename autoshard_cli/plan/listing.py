@@ -76,6 +76,9 @@ class Listing:
             )
         return found
 
+    def inputs(self) -> list[SharedLayout]:
+        return [self._held(name) for name in self.skeleton.input_variables]
+
     def parameters(self) -> list[PlannedParameter]:
         return [self._parameter(name) for name in self.graph.parameters]
 
@@ -88,13 +91,15 @@ class Listing:
         return TensorUse(tensor=name, dtype=tensor.dtype, dim_names=list(tensor.dim_names), **port)
 
     def _shared(self, position: int, variable: int) -> list[SharedLayout]:
-        op, found = self.graph.ops[position], []
-        for slot, name in enumerate(op.outputs):
-            layout = self.comm.layout(*self.skeleton.sources[name])
-            if layout != self.comm.layout(variable, len(op.inputs) + slot):
-                rank = len(self.graph.tensors[name].shape)
-                found.append(SharedLayout(tensor=name, device_matrix=list(layout.matrix), map=_map(layout, rank)))
-        return found
+        op, layout = self.graph.ops[position], self.comm.layout
+        ports = enumerate(op.outputs, len(op.inputs))
+        return [
+            self._held(name) for port, name in ports if layout(*self.skeleton.sources[name]) != layout(variable, port)
+        ]
+
+    def _held(self, name: str) -> SharedLayout:
+        layout, rank = self.comm.layout(*self.skeleton.sources[name]), len(self.graph.tensors[name].shape)
+        return SharedLayout(tensor=name, device_matrix=list(layout.matrix), map=_map(layout, rank))
 
     def _parameter(self, name: str) -> PlannedParameter:
         tensor, source = self.graph.tensors[name], self.skeleton.sources.get(name)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
-from math import lcm, prod
+from math import gcd, lcm, prod
 
 from autoshard_cli.errors import InputError
 from autoshard_cli.graph.axes import microbatch_obstacle
@@ -11,7 +11,7 @@ from autoshard_cli.search import pipeline
 from autoshard_cli.search.joint import Pacing
 from autoshard_cli.search.pipeline import Partition
 from autoshard_cli.search.recompute import ladders
-from autoshard_cli.search.workbench import Workbench
+from autoshard_cli.search.workbench import Chosen, Workbench
 from autoshard_cli.sharding.layout import divisors
 from autoshard_cli.sharding.mesh import Mesh, Role, Space
 
@@ -26,7 +26,7 @@ class Pacings:
         self._layers = sum(len(run.copies) for run in self.survey.layers)
         self._partition = lru_cache(maxsize=None)(self._cut)
 
-    def of(self, spaces: Callable[[int], Sequence[Space]], stages: Sequence[int], even: bool) -> list[Pacing]:
+    def of(self, spaces: Callable[[int], Sequence[Space | Chosen]], stages: Sequence[int], even: bool) -> list[Pacing]:
         """With `even`, layers are shared out equally where they can be, as in a hand recipe."""
         found = []
         for count in stages:
@@ -107,12 +107,17 @@ class Pacings:
             return pipeline.even(self.survey, stages, interleave) or self._partition(stages, interleave, False)
         return pipeline.balanced(self.survey, self.bench.operator_seconds, stages, interleave)
 
-    def _replicas(self, space: Space, devices: int) -> tuple[int, int]:
-        """Into how many parts the mesh's data axes cut the batch, and the pins."""
+    def _replicas(self, space: Space | Chosen, devices: int) -> tuple[int, int]:
+        """Into how many parts the mesh's data axes cut the batch, and the placements that are fixed."""
         data = space.degree(Role.DATA, Role.SHARED_DATA, Role.EXPERT) if isinstance(space, Mesh) else 1
         cuts = [
             self.bench.pinned(site, devices).cut([site.batch]) for site in self.bench.pins if site.batch is not None
         ]
+        if isinstance(space, Chosen):
+            sites = ((self.bench.skeleton.site(v), placement) for v, placement in space.placements.items())
+            cuts += [placement.cut([site.batch]) for site, placement in set(sites) if site.batch is not None]
+        elif not isinstance(space, Mesh) and not cuts and isinstance(self.request.microbatch, int):
+            data = gcd(devices, self.survey.batch.size // self.request.microbatch or 1)
         return data, lcm(*cuts)
 
     def _suits(self, passes: int, data: int, pinned: int) -> bool:

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import ceil
+from math import ceil, inf
 
 from autoshard_cli.cluster.topology import Topology
+from autoshard_cli.cost.channels import COMPUTE
+from autoshard_cli.errors import InputError
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.plan.assemble import Proof, assemble
 from autoshard_cli.plan.breakdown import no_plan_fits
@@ -14,11 +16,12 @@ from autoshard_cli.plan.recipes import Recipes, recipe_of
 from autoshard_cli.plan.request import Request
 from autoshard_cli.plan.schema import Baseline, Plan
 from autoshard_cli.plan.setup import Setup
-from autoshard_cli.plan.spaces import Spaces, batch_only, choose_spaces
+from autoshard_cli.plan.spaces import Spaces, batch_only, by_heuristic, choose_spaces, fixed_order_space
 from autoshard_cli.search.joint import Found, JointSearch, Pacing, Progress
 from autoshard_cli.search.pricing import Goal
 from autoshard_cli.search.problem import Ban
 from autoshard_cli.search.workbench import Solution
+from autoshard_cli.sharding.layout import divisors
 from autoshard_cli.sharding.mesh import Mesh
 from autoshard_cli.sharding.site import Stored
 
@@ -27,6 +30,7 @@ _EXACT = 1e-10
 _TOLERANCE = 0.00045  # allowed twice, to the recipes and to the meshes: the gap stays under 0.1%
 _CLUSTER_TOLERANCE = 0.0024
 _CLUSTER = 64  # devices
+_SMALL_FOR_A_BOUND = 40_000
 _NEARLY = 1.01
 _MOST_TIGHTENINGS = 12
 
@@ -68,6 +72,8 @@ class Planner:
         best = best or self._fallback(pacings)
         if self.by_recipe:
             recipe = best
+        if options.search != "dp":
+            bound = self._bound_for_heuristics()
         close = recipe and _seconds(recipe) <= _NEARLY * _seconds(best) and self.searched is self.timed
         proof = Proof(
             bound=min([bound, *bounds]),
@@ -77,10 +83,15 @@ class Planner:
         )
         return assemble(self.setup, best, proof)
 
+    def perfect_sharing(self) -> float:
+        """A bound on any plan: one device's work, shared out with no communication."""
+        bench = self.setup.searched
+        return float(bench.ideal(self.request.devices, 1)[:, COMPUTE[:2]].sum(1)[bench.skeleton.occurrences[0]].sum())
+
     def data_parallel_baselines(self) -> dict[str, Solution]:
         """Each at its best under the limit, or else at its smallest."""
         stages = self.pacings.stage_counts[:1] if self.request.pinned_stages or self.request.plain else [1]
-        pacings = self.pacings.of(batch_only(self.setup.skeleton).of, stages, even=True)
+        pacings = self.pacings.of(batch_only(self.request, self.setup.skeleton).of, stages, even=True)
         stored = {v: each.storages for v, each in enumerate(self.setup.skeleton.variables) if isinstance(each, Stored)}
         choices = {v: storages for v, storages in stored.items() if len(storages) > 1}
         fully_sharded = any(each[-1].zero == 3 or each[-1].shard == 0 for each in stored.values())
@@ -106,6 +117,14 @@ class Planner:
             for name, solution in baselines.items()
         ]
 
+    def _bound_for_heuristics(self) -> float:
+        """The exact search's, on graphs so small that it costs next to nothing."""
+        if len(self.setup.skeleton.terms) * len(divisors(self.request.devices)) ** 3 > _SMALL_FOR_A_BOUND:
+            return self.perfect_sharing()
+        loose = replace(fixed_order_space(self.request, 1), fully_use_devices=False)
+        pacings = self.pacings.of(lambda n: [replace(loose, devices=n)], self.pacings.stage_counts, even=False)
+        return self.searched.run(pacings, self._goal(), _BUDGET // 64).bound if pacings else self.perfect_sharing()
+
     def _choose_spaces(self) -> Spaces:
         options = self.request.options
         if recipe := options.recipe:
@@ -114,7 +133,9 @@ class Planner:
         if self.by_recipe:
             return Spaces("every recipe", self._recipe_meshes)
         if options.search == "data-parallel":
-            return batch_only(self.setup.skeleton)
+            return batch_only(self.request, self.setup.skeleton)
+        if self.request.by_heuristic:
+            return by_heuristic(self.request, self.setup.searched)
         return choose_spaces(self.request, self.setup.skeleton)
 
     def _recipe_meshes(self, devices: int) -> list[Mesh]:
@@ -133,6 +154,11 @@ class Planner:
     def _fallback(self, pacings: Sequence[Pacing]) -> Solution:
         """The search found nothing: the smallest plan, if that fits after all."""
         smallest = self.searched.smallest(pacings, _BUDGET // 4)
+        if smallest.outcome.seconds == inf:
+            raise InputError(
+                "no strategies give equal layouts where MindSpore's search demands them",
+                "It does between the users of one parameter, and under elementwise_follow. Change or add pins there.",
+            )
         for _ in range(_MOST_TIGHTENINGS if self.tolerance == _EXACT else 0):
             goal = self._goal(limit=ceil(smallest.outcome.memory) - 1)
             if not (smaller := self.searched.run(pacings, goal, _BUDGET // 16).best):
@@ -147,6 +173,8 @@ class Planner:
         words = [self.spaces.words, *self.pacings.words()]
         if any(isinstance(each, Stored) and len(each.storages) > 1 for each in skeleton.variables):
             words.append("storage by parameter")
+        if self.request.options.settings.epsilon:
+            words.append("each operator's cheapest candidates")
         return "; ".join(words + ["identical layers sharded alike"] * skeleton.tied)
 
 

@@ -28,8 +28,8 @@ class Request:
             raise InputError(f"--cost-model bytes predicts MindSpore, so it cannot go with --target {options.target}")
         if options.zero not in (None, 0, "auto") and self.optimizer_shard is not None:
             raise InputError("--optimizer-shard takes the place of --zero", "Give one of the two.")
-        if options.mesh and self.target.space != "meshes":
-            raise InputError("--mesh does not apply to a target with device matrices of its own")
+        if options.mesh and (self.target.space != "meshes" or options.search != "dp"):
+            raise InputError("--mesh needs --search dp and a target that runs on one mesh: any, jax or torch")
         if options.mesh and len([size for size in options.mesh if size > 1]) > self.target.most_axes:
             raise InputError(f"--mesh may have at most {self.target.most_axes} axes for target {options.target}")
         if options.recipe and (options.mesh or options.search != "dp"):
@@ -68,6 +68,21 @@ class Request:
         return bool(pinned) or self.options.cost_model == "bytes"
 
     @property
+    def by_heuristic(self) -> bool:
+        return self.options.search in ("recursive", "propagation")
+
+    @cached_property
+    def arrivals(self) -> dict[str, tuple[int, ...]]:
+        """The cuts in which inputs arrive, where the options fix them."""
+        settings, inputs = self.options.settings, self.graph.inputs
+        if settings.dataset_strategy is None:
+            return {name: (1,) * len(self.graph.tensors[name].shape) for name in inputs if settings.full_batch}
+        if len(settings.dataset_strategy) != len(inputs):
+            cause = f"dataset_strategy lists {len(settings.dataset_strategy)} inputs, but the graph has {len(inputs)}"
+            raise InputError(cause, f"Give one list of cuts for each of {', '.join(inputs)}.")
+        return dict(zip(inputs, settings.dataset_strategy, strict=True))
+
+    @property
     def schedules(self) -> bool:
         return self.target.schedules and not self.plain
 
@@ -99,7 +114,7 @@ class Request:
     @property
     def microbatch(self) -> int | Auto | None:
         """None means one pass over the whole batch."""
-        return self.options.microbatch or ("auto" if self.schedules else None)
+        return self.options.microbatch or ("auto" if self.schedules and not self.by_heuristic else None)
 
     @property
     def optimizer_shard(self) -> int | None:

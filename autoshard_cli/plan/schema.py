@@ -53,7 +53,7 @@ class TensorUse(Record):
 
 
 class SharedLayout(Record):
-    """The layout that an output with several consumers is moved to once, for all of them."""
+    """The layout from which all consumers of a tensor start."""
 
     tensor: str
     device_matrix: list[int]
@@ -72,7 +72,7 @@ class PlannedOp(Record):
     inputs: list[TensorUse]
     outputs: list[TensorUse]
     loss_divisor: int
-    shared: list[SharedLayout] = []
+    shared: list[SharedLayout] = []  # outputs that are moved once, for all their consumers
     chunk: int = 0  # position in the pipeline; chunk c runs on stage c mod stages
     layer: tuple[int, int, int] | None = None  # in a run of identical layers: the run, the copy, the place in it
     pinned: bool = False
@@ -195,6 +195,7 @@ class Plan(Record):
     origin: Origin
     space: str  # what was searched, in words; the bound holds within it
     schedule: Schedule
+    inputs: list[SharedLayout] = []  # those that do not simply arrive as their first consumer wants
     ops: list[PlannedOp]
     parameters: list[PlannedParameter]
     comm: list[Step]  # in execution order

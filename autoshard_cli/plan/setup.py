@@ -1,5 +1,9 @@
 """The skeleton and the workbenches of one request."""
 
+from collections.abc import Set
+
+from autoshard_cli.cost.bytes import BytesModel
+from autoshard_cli.cost.equal_layouts import EqualLayouts
 from autoshard_cli.cost.memory import MemoryModel
 from autoshard_cli.cost.model import CostModel
 from autoshard_cli.cost.tables import Tabulator
@@ -13,21 +17,32 @@ _MOST_UNTIED_OPERATORS = 64
 
 
 class Setup:
-    def __init__(self, request: Request, may_tie: bool = True) -> None:
-        graph, open_sums = request.graph, request.target.open_sums
-        survey = Survey(graph, request.policy.training, complete_sums=not open_sums)
+    def __init__(
+        self, request: Request, may_tie: bool = True, open_sums: bool | None = None, shared: Set[str] = frozenset()
+    ) -> None:
+        """`open_sums` and `shared` let a saved plan keep the partial sums and shared layouts that it has."""
+        graph, settings = request.graph, request.options.settings
+        usual = request.target.open_sums and not request.by_heuristic
+        survey = Survey(graph, request.policy.training, complete_sums=not (open_sums or usual))
 
         def fans_out(name: str) -> bool:
-            return open_sums and all(graph.ops[at].strategy is None for at, _ in graph.consumers[name])
+            return name in shared or (usual and all(graph.ops[at].strategy is None for at, _ in graph.consumers[name]))
 
         ties = may_tie and len(graph.ops) - len(graph.constant_ops) > _MOST_UNTIED_OPERATORS
         self.request = request
-        self.skeleton = Skeleton(survey, survey.layers if ties else (), request.storages, fans_out)
+        self.skeleton = Skeleton(survey, survey.layers if ties else (), request.storages, fans_out, request.arrivals)
         self.time_model = TimeModel(request.topology, request.policy)
-        self.timed = self._bench(self.time_model)
-        self.searched = self.timed  # under the cost model that the search minimises
+        self.timed = self.searched = self._bench(self.time_model)  # the second is under the model that is minimised
+        if request.options.cost_model == "bytes":
+            refinement = settings.communi_threshold, settings.communi_const, settings.communi_bias
+            model = BytesModel(settings.alpha, settings.beta, settings.gamma, *refinement, request.policy.training)
+            self.searched = self._bench(model)
 
     def _bench(self, model: CostModel) -> Workbench:
-        request = self.request
-        tabulator = Tabulator([model, MemoryModel(request.topology.tuning, request.policy)], request.policy.all_to_all)
-        return Workbench(self.skeleton, tabulator, request.devices, request.options.settings.repeat_axis == "left")
+        request, settings = self.request, self.request.options.settings
+        models = [model, MemoryModel(request.topology.tuning, request.policy)]
+        if request.target.space == "fixed order" and request.options.search == "dp":
+            models.append(EqualLayouts(settings.elementwise_follow))
+        most = None if settings.epsilon is None else int(1 / settings.epsilon + 1e-9)
+        tabulator = Tabulator(models, request.policy.all_to_all)
+        return Workbench(self.skeleton, tabulator, request.devices, settings.repeat_axis == "left", most)

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from math import gcd, prod
 
 from autoshard_cli.plan.request import Request
+from autoshard_cli.search.propagation import propagate
+from autoshard_cli.search.recursive import Recursion
 from autoshard_cli.search.skeleton import Skeleton
+from autoshard_cli.search.workbench import Chosen, Workbench
 from autoshard_cli.sharding.candidates import cuttable
-from autoshard_cli.sharding.fixed_order import FixedOrder
+from autoshard_cli.sharding.fixed_order import BatchStrategy, FixedOrder
 from autoshard_cli.sharding.layout import Matrix, divisors
 from autoshard_cli.sharding.mesh import Mesh, Role, Space, factorisations
 from autoshard_cli.sharding.site import Site, Use
@@ -18,16 +22,14 @@ _BEARABLE = 2e8  # table entries, over all meshes
 @dataclass(frozen=True)
 class Spaces:
     words: str
-    of: Callable[[int], Sequence[Space]]  # given the devices of one stage
+    of: Callable[[int], Sequence[Space | Chosen]]  # given the devices of one stage
     exact: bool = True  # small enough to be searched with no tolerance
 
 
 def choose_spaces(request: Request, skeleton: Skeleton) -> Spaces:
     options, survey = request.options, skeleton.survey
     if request.target.space == "fixed order":
-        settings = options.settings
-        left = settings.repeat_axis == "left"
-        return Spaces("MindSpore's candidates", lambda n: [FixedOrder(n, settings.fully_use_devices, left)])
+        return Spaces("MindSpore's candidates", lambda devices: [fixed_order_space(request, devices)])
     by_replica = isinstance(options.microbatch, int) and not request.plain
     if mesh := options.mesh:
         roles = [[Role.DATA] * n + [Role.MODEL] * (len(mesh) - n) for n in range(len(mesh) + 1)]
@@ -47,7 +49,29 @@ def choose_spaces(request: Request, skeleton: Skeleton) -> Spaces:
     return _free(2, exact=False)
 
 
-def batch_only(skeleton: Skeleton) -> Spaces:
+def fixed_order_space(request: Request, devices: int) -> FixedOrder:
+    settings, mindspore = request.options.settings, request.target.space == "fixed order"
+    alignment = settings.slice_align_size if settings.slice_align else 1
+    full = settings.fully_use_devices and mindspore
+    return FixedOrder(devices, mindspore, full, settings.repeat_axis == "left", alignment)
+
+
+def by_heuristic(request: Request, bench: Workbench) -> Spaces:
+    @cache
+    def chosen(devices: int) -> list[Chosen]:
+        space = fixed_order_space(request, devices)
+        if request.options.search == "recursive":
+            return list(map(Chosen, Recursion(bench, space).results()))
+        return [Chosen(propagate(bench.problem(space, devices, 1)))]
+
+    return Spaces(f"strategies in MindSpore's order, by {request.options.search} search", chosen, exact=False)
+
+
+def batch_only(request: Request, skeleton: Skeleton) -> Spaces:
+    if request.plain or request.target.space == "fixed order":
+        left = request.options.settings.repeat_axis == "left"
+        return Spaces("the batch strategy", lambda devices: [BatchStrategy(devices, left)])
+
     def meshes(devices: int) -> list[Mesh]:
         replicas = gcd(devices, skeleton.survey.batch.size)
         return [Mesh.of((replicas, Role.DATA), (devices // replicas, Role.IDLE))]

@@ -20,7 +20,7 @@ from autoshard_cli.search.pipeline import Partition
 from autoshard_cli.search.pricing import Branch, Goal
 from autoshard_cli.search.problem import Ban
 from autoshard_cli.search.recompute import Amount
-from autoshard_cli.search.workbench import Solution, Workbench
+from autoshard_cli.search.workbench import Chosen, Solution, Workbench
 from autoshard_cli.sharding.mesh import Mesh, Space
 
 Progress = Callable[[int, int], None]
@@ -33,7 +33,7 @@ class Pacing:
 
     partition: Partition
     passes: int
-    spaces: Sequence[Space]
+    spaces: Sequence[Space | Chosen]
     ladders: Sequence[Sequence[Amount]]
     bans: tuple[Ban, ...] = ()
 
@@ -58,7 +58,7 @@ class JointSearch:
         self._numbers = count()
         self._goal = Goal(np.inf, 0)
         self._floor = np.inf  # the least bound of the tasks that were closed
-        self._fastest: dict[tuple[Space, Partition], dict[int, float]] = {}
+        self._fastest: dict[tuple[Space | Chosen, Partition], dict[int, float]] = {}
 
     def run(self, pacings: Iterable[Pacing], goal: Goal, budget: int) -> Found:
         """Search until the goal's tolerance is proved or `budget` table entries have been spent."""
@@ -101,7 +101,7 @@ class JointSearch:
         values = self.bench.ideal(self._stage_devices(pacing), pacing.passes)
         return self.bench.ledger(pacing.partition, amount).evaluate(values, pacing.passes)
 
-    def _branch(self, goal: Goal, pacing: Pacing, space: Space, amount: Amount) -> Branch:
+    def _branch(self, goal: Goal, pacing: Pacing, space: Space | Chosen, amount: Amount) -> Branch:
         problem = self.bench.problem(space, self._stage_devices(pacing), pacing.passes)
         goal.work += _TABLE_WORK * len(self.bench.skeleton.terms)
         return Branch(goal, space, problem, self.bench.ledger(pacing.partition, amount), pacing.bans)
@@ -121,7 +121,13 @@ class JointSearch:
             self._push(bound, partial(self._relax, pacing, space, ladder, ideal, float(extra)))
 
     def _relax(
-        self, pacing: Pacing, space: Space, ladder: Sequence[Amount], ideal: Outcome, extra: float, bound: float
+        self,
+        pacing: Pacing,
+        space: Space | Chosen,
+        ladder: Sequence[Amount],
+        ideal: Outcome,
+        extra: float,
+        bound: float,
     ) -> None:
         """Bound the task by one replica's share of it. More microbatches never make the same work faster."""
         solve = partial(self._solve, pacing, space, ladder, ideal)
@@ -144,7 +150,9 @@ class JointSearch:
         known[passes] = answer.bound * passes
         return self._push(bound, partial(self._relax, pacing, space, ladder, ideal, extra))
 
-    def _solve(self, pacing: Pacing, space: Space, ladder: Sequence[Amount], ideal: Outcome, bound: float) -> None:
+    def _solve(
+        self, pacing: Pacing, space: Space | Chosen, ladder: Sequence[Amount], ideal: Outcome, bound: float
+    ) -> None:
         goal = self._goal
         branch = self._branch(goal, pacing, space, ladder[0])
         fast, least = branch.fastest(ideal.focus)
@@ -162,7 +170,7 @@ class JointSearch:
         if rest:
             self._push(bound, partial(self._solve, pacing, branch.space, rest, fast.outcome))
 
-    def _may_fit(self, pacing: Pacing, space: Space, fast: Solution, amount: Amount) -> bool:
+    def _may_fit(self, pacing: Pacing, space: Space | Chosen, fast: Solution, amount: Amount) -> bool:
         branch = self._branch(self._goal, pacing, space, amount)
         guess = branch.ledger.evaluate(fast.values, pacing.passes)
         return guess.memory <= self._goal.limit or branch.smallest(guess.peak, self._goal.limit)[1] <= self._goal.limit

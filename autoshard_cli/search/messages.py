@@ -50,7 +50,8 @@ def pass_messages(domains: Sequence[int], tables: Sequence[tuple[Scope, Floats]]
             cost += known[picks[a]]
         return cost, picks
 
-    bound, best, sweeps = -np.inf, (np.inf, {}), 0
+    best: tuple[float, dict[int, int]] = (np.inf, {})
+    bound, sweeps = -np.inf, 0
     while sweeps < _MOST_SWEEPS and not bound >= best[0] * (1 - 1e-6):
         sweep(variables)
         bound = max(bound, sweep(variables[::-1]))

@@ -7,7 +7,7 @@ import numpy as np
 
 from autoshard_cli.search.ledger import Focus, Ledger
 from autoshard_cli.search.problem import Ban, Problem
-from autoshard_cli.search.workbench import Solution
+from autoshard_cli.search.workbench import Chosen, Solution
 from autoshard_cli.sharding.layout import Floats
 from autoshard_cli.sharding.mesh import Space
 
@@ -43,7 +43,7 @@ class Goal:
 @dataclass(frozen=True)
 class Branch:
     goal: Goal
-    space: Space
+    space: Space | Chosen
     problem: Problem
     ledger: Ledger
     bans: tuple[Ban, ...] = ()
@@ -86,6 +86,7 @@ class Branch:
                 self._splice(over, under)
                 break
             places.append(under.outcome.peak)
+        assert under is not None
         shift = np.abs(((over.values - under.values)[:, 1:] * np.asarray(memory)[:, 1:]).sum(1))
         scores = np.zeros(len(over.picks))
         for (_, scope), amount in zip(self.problem.skeleton.terms, shift, strict=True):

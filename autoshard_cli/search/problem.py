@@ -43,6 +43,9 @@ class Problem:
         assert found is not None
         return found
 
+    def under(self, tabulator: Tabulator) -> "Problem":
+        return Problem(self.skeleton, tabulator, self.passes, self._candidates)
+
     @cached_property
     def tables(self) -> list[Table]:
         return [self._table(term) for term in self.skeleton.terms]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -16,6 +17,11 @@ Mode = Literal["none", "selective", "full"]
 class Amount(NamedTuple):
     mode: Mode
     layers: int = 0  # under `full`, how many of each chunk's layers, from its first
+
+    @classmethod
+    def of(cls, recomputed: "Recomputation", partition: Partition) -> "Amount":
+        pairs = set(zip(partition.chunks.tolist(), recomputed.segments.tolist(), strict=True))
+        return cls(recomputed.mode, max(Counter(chunk for chunk, segment in pairs if segment >= 0).values(), default=0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,16 +43,21 @@ def ladders(survey: Survey, partition: Partition, wanted: Mode | Literal["auto"]
 
 
 def recomputation(survey: Survey, partition: Partition, amount: Amount) -> Recomputation:
-    segments = np.full(len(survey.sites), -1)
-    if amount.mode == "selective":
-        for number, core in enumerate(survey.attention_cores):
-            if partition.chunks[core[0]] == partition.chunks[core[-1]]:
-                segments[core] = number
-    elif amount.mode == "full":
-        taken: Counter[int] = Counter()
-        for number, (first, last) in enumerate(layer_spans(survey)):
-            chunk = int(partition.chunks[first])
-            taken[chunk] += 1
-            if taken[chunk] <= amount.layers:
-                segments[first : last + 1][partition.chunks[first : last + 1] == chunk] = number
+    segments = segments_of(survey, partition, amount.mode)
+    if amount.mode == "full":
+        # Segments are numbered in order, so a chunk's first one is its lowest.
+        first = np.full(partition.stages * partition.interleave, len(segments))
+        np.minimum.at(first, partition.chunks[segments >= 0], segments[segments >= 0])
+        segments = np.where(segments < first[partition.chunks] + amount.layers, segments, -1)
     return Recomputation(amount.mode, segments)
+
+
+@lru_cache(maxsize=256)
+def segments_of(survey: Survey, partition: Partition, mode: Mode) -> Ints:
+    """All that a mode may recompute. No segment spans two chunks."""
+    segments = np.full(len(survey.sites), -1)
+    spans = layer_spans(survey) if mode == "full" else []
+    stretches = survey.attention_cores if mode == "selective" else [list(range(a, b + 1)) for a, b in spans]
+    for number, positions in enumerate(map(np.array, stretches)):
+        segments[positions[partition.chunks[positions] == partition.chunks[positions[0]]]] = number
+    return segments

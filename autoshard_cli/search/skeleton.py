@@ -5,7 +5,7 @@ and one term stands for all its occurrences.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -40,13 +40,16 @@ class Skeleton:
         tied: Sequence[Run],
         storages: Callable[[str], tuple[Storage, ...]],
         fan_out: Callable[[str], bool],
+        arrivals: Mapping[str, tuple[int, ...]],
     ) -> None:
+        """`arrivals` gives the cuts of the inputs that do not simply arrive as their first consumer wants."""
         self.survey = survey
         self.graph: Graph = survey.graph
         self.tied = bool(tied)
         self.variables: list[Site | Stored] = []
         self.terms: list[Term] = []
         self.operator_variables: dict[int, int] = {}
+        self.input_variables: dict[str, int] = {}
         self.fan_variables: dict[str, int] = {}
         self.storage_variables: dict[str, int] = {}
         self.sources: dict[str, Source] = {}
@@ -66,6 +69,10 @@ class Skeleton:
         self._kept: set[str] = set()
         self.parameter_terms: dict[str, int] = {}
 
+        for name, cuts in arrivals.items():
+            site = survey.fan_site(self.graph.tensors[name], pin=(cuts,))
+            self.input_variables[name] = self._variable(site, -1, name)
+            self.sources[name] = Source(self.input_variables[name], 1)
         for position, op in enumerate(self.graph.ops):
             if position not in self.graph.constant_ops:
                 self._add_operator(position)

@@ -26,19 +26,19 @@ class Answer(NamedTuple):
 def minimise(domains: Sequence[int], scopes: Sequence[Scope], tables: Sequence[Floats]) -> Answer:
     """Equal tables should be the same object: an elimination that recurs is then computed once."""
     fixed = tuple(size == 1 for size in domains)
-    free_scopes = _free_scopes(tuple(scopes), fixed)
+    scopes_left = free_scopes(tuple(scopes), fixed)
     views: dict[tuple[int, bool], Floats] = {}
     pool = []
-    for scope, free, table in zip(scopes, free_scopes, tables, strict=True):
+    for scope, free, table in zip(scopes, scopes_left, tables, strict=True):
         if free != scope:
             key = (id(table), scope[0] == scope[-1])
             if key not in views:
                 views[key] = (table.diagonal() if table.ndim == 2 and key[1] else table).squeeze()
             table = views[key]
         pool.append(table)
-    bound = sum(float(table) for table, scope in zip(pool, free_scopes, strict=True) if not scope)
+    bound = sum(float(table) for table, scope in zip(pool, scopes_left, strict=True) if not scope)
 
-    order = choose_order(free_scopes, domains)
+    order = choose_order(scopes_left, domains)
     work = _CALL * len(pool)
     done: dict[object, Floats] = {}
     for bucket in order.buckets:
@@ -75,7 +75,7 @@ def _first_least(costs: Floats) -> int:
 
 
 @lru_cache(maxsize=256)
-def _free_scopes(scopes: tuple[Scope, ...], fixed: tuple[bool, ...]) -> tuple[Scope, ...]:
+def free_scopes(scopes: tuple[Scope, ...], fixed: tuple[bool, ...]) -> tuple[Scope, ...]:
     return tuple(tuple(dict.fromkeys(variable for variable in scope if not fixed[variable])) for scope in scopes)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from autoshard_cli.graph.axes import trace_axis, trace_experts
 from autoshard_cli.graph.layers import Run, find_layers
-from autoshard_cli.graph.model import Graph, Op, Tensor
+from autoshard_cli.graph.model import Graph, Op, Strategy, Tensor
 from autoshard_cli.ops.rule import Factor, Rule, Shape
 from autoshard_cli.sharding.site import Site
 
@@ -67,13 +67,13 @@ class Survey:
     def saves(self, position: int, slot: int) -> bool:
         return slot in self._saved_inputs[position]
 
-    def fan_site(self, tensor: Tensor) -> Site:
+    def fan_site(self, tensor: Tensor, pin: Strategy | None = None) -> Site:
         """An identity operator on `tensor`."""
         gradient, weight = tensor.name in self._gradients, tensor.name in self.weights
         traced = (trace.dims.get(tensor.name) for trace in (self.batch, self.sequence, self.experts))
         rule = _identity(tensor.shape, tensor.dtype)
         return self._intern(
-            rule, "shape", (tensor.dtype,) * 2, (gradient,) * 2, (weight,), (False,), (), *traced, True, None
+            rule, "shape", (tensor.dtype,) * 2, (gradient,) * 2, (weight,), (False,), (), *traced, True, pin
         )
 
     def _trains(self, op: Op) -> bool:

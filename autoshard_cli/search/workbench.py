@@ -1,30 +1,45 @@
 """What all searches of one graph share: its problems and ledgers, each built once, and the solutions on them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from autoshard_cli.cost.channels import LAUNCH, PASS, STATIC, Channel
 from autoshard_cli.cost.tables import Tabulator
-from autoshard_cli.errors import InputError
-from autoshard_cli.graph.model import Op
+from autoshard_cli.errors import InputError, Location
+from autoshard_cli.search.approximation import thinned
 from autoshard_cli.search.ledger import Ledger, Outcome
 from autoshard_cli.search.pipeline import Partition
 from autoshard_cli.search.problem import Problem
 from autoshard_cli.search.recompute import Amount, recomputation
 from autoshard_cli.search.skeleton import Skeleton
 from autoshard_cli.sharding.candidates import Candidates, families_of, matching
+from autoshard_cli.sharding.fixed_order import Only
 from autoshard_cli.sharding.layout import Floats
 from autoshard_cli.sharding.mesh import Mesh, Space
 from autoshard_cli.sharding.placement import Placement, cuts_of, in_fixed_order
 from autoshard_cli.sharding.site import Site, Use
 
 
+class Pin(NamedTuple):
+    subject: str
+    where: Location | None
+    repeat_left: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Chosen:
+    """A placement for each operator's variable, from a search that does not use the solver."""
+
+    placements: Mapping[int, Placement]
+
+
 @dataclass(frozen=True, eq=False)
 class Solution:
-    space: Space | None
+    space: Space | Chosen | None
     problem: Problem
     ledger: Ledger
     picks: Sequence[int]
@@ -32,7 +47,7 @@ class Solution:
     outcome: Outcome
 
     @classmethod
-    def of(cls, space: Space | None, problem: Problem, ledger: Ledger, picks: Sequence[int]) -> "Solution":
+    def of(cls, space: Space | Chosen | None, problem: Problem, ledger: Ledger, picks: Sequence[int]) -> "Solution":
         values = problem.values(picks)
         return cls(space, problem, ledger, picks, values, ledger.evaluate(values, problem.passes))
 
@@ -44,27 +59,32 @@ class Solution:
 
 
 class Workbench:
-    def __init__(self, skeleton: Skeleton, tabulator: Tabulator, devices: int, repeat_left: bool) -> None:
+    def __init__(
+        self, skeleton: Skeleton, tabulator: Tabulator, devices: int, repeat_left: bool, most_candidates: int | None
+    ) -> None:
         self.skeleton = skeleton
         self.survey = skeleton.survey
         self.tabulator = tabulator
         self.devices = devices
-        self.repeat_left = repeat_left
+        self._most_candidates = most_candidates
         self.problem = lru_cache(maxsize=48)(self._problem)
         self.ledger = lru_cache(maxsize=256)(self._ledger)
         self._candidates = lru_cache(maxsize=4096)(self._offer)
-        self.pins: dict[Site, Op] = {}
+        self.pins = {
+            skeleton.site(v): Pin(f"the dataset strategy of {name!r}", None, True)
+            for name, v in skeleton.input_variables.items()
+        }
         for site, op in zip(self.survey.sites, skeleton.graph.ops, strict=True):
             if site.pin is not None:
-                self.pins.setdefault(site, op)
+                self.pins.setdefault(site, Pin(f"operator {op.name!r}", op.where, repeat_left))
 
     def pinned(self, site: Site, devices: int) -> Placement:
-        op = self.pins[site]
+        pin = self.pins[site]
         assert site.pin is not None
         try:
-            return in_fixed_order(site.rule, cuts_of(site.rule, site.pin, devices), devices, self.repeat_left)
+            return in_fixed_order(site.rule, cuts_of(site.rule, site.pin, devices), devices, pin.repeat_left)
         except InputError as error:
-            raise error.within(f"operator {op.name!r}", op.where) from None
+            raise error.within(pin.subject, pin.where) from None
 
     def ideal(self, devices: int, passes: int) -> Floats:
         """Values that no placement beats: one device's, shared out perfectly and with no communication."""
@@ -83,7 +103,7 @@ class Workbench:
     def alone(self, space: Space, passes: int) -> Problem:
         """The problem without the pins, which bounds any problem that has them."""
         sites = [each if isinstance(each, Site) else None for each in self.skeleton.variables]
-        candidates = [site and self._candidates(space, site, passes, None, ()) for site in sites]
+        candidates = [None if site is None else self._candidates(space, site, passes, None, ()) for site in sites]
         return Problem(self.skeleton, self.tabulator, passes, candidates)
 
     @cached_property
@@ -95,14 +115,25 @@ class Workbench:
     def _ledger(self, partition: Partition, amount: Amount) -> Ledger:
         return Ledger(self.skeleton, partition, recomputation(self.survey, partition, amount))
 
-    def _problem(self, space: Space, devices: int, passes: int) -> Problem:
+    def settled(self, placements: Mapping[int, Placement], passes: int) -> Problem:
+        """The problem in which each operator's variable has only the given placement."""
+        candidates = [
+            self._candidates(Only(placements[variable]), site, passes, None, ()) if isinstance(site, Site) else None
+            for variable, site in enumerate(self.skeleton.variables)
+        ]
+        return Problem(self.skeleton, self.tabulator, passes, candidates)
+
+    def _problem(self, space: Space | Chosen, devices: int, passes: int) -> Problem:
+        if isinstance(space, Chosen):
+            return self.settled(space.placements, passes)
         candidates = [
             self._candidates(space, site, passes, devices if self.pins else None, self._pinned_neighbours.get(v, ()))
             if isinstance(site, Site)
             else None
             for v, site in enumerate(self.skeleton.variables)
         ]
-        return Problem(self.skeleton, self.tabulator, passes, candidates)
+        problem = Problem(self.skeleton, self.tabulator, passes, candidates)
+        return thinned(problem, self._most_candidates) if self._most_candidates else problem
 
     def _offer(
         self, space: Space, site: Site, passes: int, devices: int | None, neighbours: tuple[tuple[int, Site, int], ...]

@@ -52,6 +52,18 @@ class Candidates:
             index -= len(family.factors)
         raise IndexError(index)
 
+    def subset(self, indices: Ints) -> "Candidates":
+        families, start = [], 0
+        for family in self.families:
+            rows = indices[(start <= indices) & (indices < start + len(family.factors))] - start
+            start += len(family.factors)
+            originals = tuple(family.originals[row] for row in rows) if family.originals else ()
+            if len(rows):
+                families.append(
+                    Family(family.matrix, family.factors[rows], family.masks[rows], family.finish, originals)
+                )
+        return Candidates(self.site, self.passes, families)
+
     def each(self, measure: Callable[[Family], Floats]) -> Floats:
         """Join one array for each family along the last axis."""
         parts = [measure(family) for family in self.families]
@@ -140,6 +152,17 @@ def is_valid(rule: Rule, sizes: Sequence[int], cuts: Ints, masks: Ints) -> Ints:
     return np.flatnonzero(valid)
 
 
+def is_valid_cut(rule: Rule, cuts: Sequence[int]) -> bool:
+    """The same for one cut of each factor, in MindSpore's order."""
+    row = np.array([cuts], np.int64)
+    return bool(len(is_valid(rule, [factor.size for factor in rule.factors], row, _in_order(row))))
+
+
+def _in_order(cuts: Ints) -> Ints:
+    masks: Ints = (cuts > 1) << np.arange(cuts.shape[1])
+    return masks
+
+
 @lru_cache(maxsize=4096)
 def _nested_factors(rule: Rule) -> set[tuple[int, int]]:
     return {pair for dims in rule.inputs + rule.outputs for dim in dims for pair in combinations(dim, 2)}
@@ -158,7 +181,7 @@ def fixed_order(
         counts = divisors(np.gcd(size, devices).item()) if index in factors else (1,)
         rows = [(*row, count) for row in rows for count in counts if devices % (prod(row) * count) == 0]
     cuts = np.array(rows, np.int64).reshape(len(rows), len(sizes))
-    for row in is_valid(rule, sizes, cuts, (cuts > 1) << np.arange(len(sizes))):
+    for row in is_valid(rule, sizes, cuts, _in_order(cuts)):
         yield in_fixed_order(rule, rows[row], devices, repeat_left)
 
 

@@ -6,13 +6,14 @@ from functools import lru_cache
 from itertools import accumulate, pairwise
 from math import prod
 from operator import mul
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Matrix = tuple[int, ...]
 Ints = NDArray[np.int64]
-Floats = NDArray[np.float64]
+Floats = NDArray[Any]  # numpy's own annotations lose float64 through most arithmetic
 
 REPLICATED = -1
 PARTIAL = -2

@@ -13,7 +13,9 @@ from autoshard_cli.sharding.site import Site
 
 
 class Space(Protocol):
-    """A source of candidates for unpinned operators. It is hashable."""
+    """A source of candidates for unpinned operators."""
+
+    def __hash__(self) -> int: ...
 
     def candidates(self, site: Site, passes: int) -> Candidates: ...
 
@@ -91,7 +93,8 @@ def _choices(site: Site, role: Role) -> tuple[int, ...]:
         case Role.TENSOR if rule.work:
             found = [factor for factor in others if factor != site.sequence]
         case Role.TENSOR:
-            found = [f for f in others if not (f in of_weights and rule.factors[f].cut is Cut.EXCHANGE)] + [REPEAT]
+            found = [f for f in others if not (f in of_weights and rule.factors[f].cut is Cut.EXCHANGE)]
+            found += [REPEAT] * (rule.view or not sequence)
         case Role.IDLE:
             found = []
     return tuple(found or [REPEAT])

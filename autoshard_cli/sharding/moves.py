@@ -35,6 +35,7 @@ class Phases(NamedTuple):
     """Bit masks of axes, one element for each distinct move."""
 
     cut: Ints  # in the source
+    leading: Ints  # those of them that leave dimension 0
     early: Ints  # sliced first
     scatter: Ints
     reduce: Ints
@@ -137,7 +138,18 @@ def _plan(source_roles: bytes, sources: int, target_roles: bytes, targets: int, 
     exchange = (leave & arrive) * (~blocked & all_to_all)
     waiting = arrive & ~early & ~scatter
     placed = (waiting & unhindered) * (exchange != 0)
-    masks = [cut | none, early, scatter, partial & ~scatter, exchange, placed, leave & ~exchange, waiting & ~placed]
+    leading = source_dims[:, :1] & leave
+    masks = [
+        cut | none,
+        leading,
+        early,
+        scatter,
+        partial & ~scatter,
+        exchange,
+        placed,
+        leave & ~exchange,
+        waiting & ~placed,
+    ]
 
     key = np.zeros(none.size, np.int64)
     for mask in masks:
@@ -172,7 +184,7 @@ class Move:
 @lru_cache(maxsize=1 << 14)
 def steps(source: Layout, target: Layout, all_to_all: bool = True) -> tuple[Move, ...]:
     sides = [Rows.of(layout.matrix, np.array([layout.roles], np.int64)) for layout in (source, target)]
-    begin, end = sides if source.matrix == target.matrix else _on_one_matrix(*sides)
+    begin, end = _on_one_matrix(*sides)
     matrix, moves = moves_between(begin, end, all_to_all)
     old, new = begin.array()[0].tolist(), end.array()[0].tolist()
     p = moves.phases

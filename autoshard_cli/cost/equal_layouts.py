@@ -1,0 +1,35 @@
+"""The edges on which MindSpore's search allows no redistribution at all."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from autoshard_cli.cost.channels import Channel, Costs
+from autoshard_cli.cost.model import Edge, Replicas
+from autoshard_cli.sharding.candidates import Candidates
+from autoshard_cli.sharding.site import Use
+
+
+@dataclass(frozen=True)
+class EqualLayouts:
+    elementwise_follow: bool
+
+    def binds(self, use: Use) -> bool:
+        """Between two pins the user has decided."""
+        if use.source is None or (use.source.pin is not None and use.target.pin is not None):
+            return False
+        computed = use.source_port >= len(use.source.rule.inputs)
+        return use.parameter or (self.elementwise_follow and computed and use.source.family == "activation")
+
+    def edge(self, edge: Edge) -> Costs:
+        p = edge.moves.phases
+        return {Channel.BARRED: np.where(p.travelling | p.early | p.late, np.inf, 0.0)} if self.binds(edge.use) else {}
+
+    def operator(self, candidates: Candidates) -> Costs:
+        return {}
+
+    def arrival(self, use: Use, source: Candidates, port: int) -> Costs:
+        return {}
+
+    def parameter(self, replicas: Replicas, user: Candidates, rows: slice) -> Costs:
+        return {}
