@@ -17,8 +17,6 @@ from autoshard_cli.readers.complaints import complaints
 from autoshard_cli.readers.document import read_document
 from autoshard_cli.readers.strategies import parse_strategy
 
-_MOST_DEVICE_COUNTS = 64
-
 
 def _field(model: type[BaseModel], name: str, *validators: Any) -> Any:
     """A field's type with its constraints, read through `validators`."""
@@ -52,17 +50,13 @@ def _spellings(name: str) -> AliasChoices:
 
 
 _FILE_FIELDS: dict[str, Any] = {
-    "devices": Annotated[
-        tuple[Devices, ...],
-        Field(min_length=1, max_length=_MOST_DEVICE_COUNTS),
-        parsed(values.device_counts, int | str | list[int]),
-    ],
+    "devices": Annotated[tuple[Devices, ...], parsed(values.device_counts, int | str | list[int])],
     "topology": str,
     "dim": dict[str, Extent],
     "dtype": Annotated[str, parsed(lambda value: parse_dtype(str(value)))],
     **{name: _option(name) for name in Options.model_fields if name != "settings"},
     "memory": Annotated[int | Literal["none"], parsed(values.memory, int | str)],
-    "mesh": Annotated[tuple[Devices, ...], Field(min_length=1), parsed(values.mesh, int | str | list[int])],
+    "mesh": Annotated[tuple[Devices, ...], parsed(values.mesh, int | str | list[int])],
     "recipe": Annotated[Recipe, parsed(values.recipe, str | Recipe)],
     "optimizer_shard_size": Count,
     "plan": str,

@@ -7,10 +7,13 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PositiveInt
 
 from autoshard_cli.errors import InputError
+from autoshard_cli.plan.options import Recipe
 from autoshard_cli.readers import limits
 from autoshard_cli.readers.complaints import as_validation_error
 from autoshard_cli.readers.expressions import evaluate_size
 from autoshard_cli.readers.units import parse_size
+
+_MOST_COUNTS = 64
 
 
 def parsed(parse: Callable[[Any], Any], accepts: Any = ...) -> BeforeValidator:
@@ -47,7 +50,10 @@ def pairs(items: Iterable[str], example: str) -> dict[str, str]:
 
 
 def counts(value: Any) -> Any:
-    return value.split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value
+    listed = value.split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value
+    if isinstance(listed, list | tuple) and not 1 <= len(listed) <= _MOST_COUNTS:
+        raise InputError(f"expected from 1 to {_MOST_COUNTS} numbers, found {len(listed)}")
+    return listed
 
 
 def device_counts(value: Any) -> Any:
@@ -63,6 +69,8 @@ def mesh(value: Any) -> Any:
 def recipe(value: Any) -> Any:
     if isinstance(value, str):
         value = pairs(re.split(r"\s*,\s*|(?<=\d)\s+", value.strip().casefold()), "dp=4,tp=8")
+        if unknown := [key for key in value if key not in Recipe.model_fields]:
+            raise InputError(f"unknown degree {unknown[0]!r}", f"The degrees are {', '.join(Recipe.model_fields)}.")
     return {key: word(degree) for key, degree in value.items()} if isinstance(value, dict) else value
 
 

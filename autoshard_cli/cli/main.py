@@ -24,6 +24,7 @@ app = typer.Typer(
 for command in (
     model_commands.plan,
     model_commands.verify,
+    model_commands.explain,
     model_commands.check,
     file_commands.diff,
     model_commands.import_model,

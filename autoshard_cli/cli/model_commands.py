@@ -8,6 +8,7 @@ import typer
 
 from autoshard_cli.cli.flags import TARGETS, Planning, Text, choice, option, with_planning
 from autoshard_cli.errors import InputError, NoPlanFitsError, did_you_mean
+from autoshard_cli.report.document import Section
 
 
 @with_planning
@@ -63,6 +64,44 @@ def verify(flags: Planning) -> None:
         result = verify_plan(job.graph, found)
     destination.show({"format_version": 1, **vars(result)}, lambda: verification_report(found, result))
     raise typer.Exit(not result.passed)
+
+
+@with_planning
+def explain(
+    flags: Planning,
+    op: Annotated[Text, option("NAME", "The operator to explain.")] = None,
+    search_trace: Annotated[bool, typer.Option("--search-trace", help="List the search's eliminations.")] = False,
+) -> None:
+    """Say why an operator has its strategy, or what the search did.
+
+    \b
+    Examples:
+      autoshard explain graph.yaml --devices 8 --op layers.0.up
+      autoshard explain graph.yaml --devices 8 --search-trace
+    """
+    from autoshard_cli.cli.progress import progress_bar
+    from autoshard_cli.cli.startup import search, start
+    from autoshard_cli.plan import explain as planner
+    from autoshard_cli.report.explanation import story_report, tell, trace_report
+
+    if op is None and not search_trace:
+        raise InputError("there is nothing to explain", "Give --op NAME or --search-trace.")
+    job, destination = start(flags)
+    names = [each.name for each in job.graph.ops]
+    if op is not None and op not in names:  # said before a search that may be long
+        raise InputError(f"no operator is named {op!r}", did_you_mean(op, names) or "`autoshard plan` lists them.")
+    found = search(job)
+    data: dict[str, object] = {"format_version": 1}
+    sections: list[Section] = []
+    with progress_bar("Explaining"):
+        if op is not None:
+            story = tell(found, planner.explain_op(job.graph, job.topology, job.request.options, found, op))
+            data |= vars(story.explanation) | {"op": story.op, "tensors": story.tensors, "comm": story.comm}
+            sections += story_report(found, story)
+        if search_trace:
+            data["trace"] = trace = planner.search_trace(job.graph, job.topology, job.request.options, found)
+            sections += trace_report(found, trace)
+    destination.show(data, lambda: sections)
 
 
 @with_planning

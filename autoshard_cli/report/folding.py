@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import pairwise
 from typing import TypeVar
 
 from autoshard_cli.plan.schema import Plan, PlannedOp, PlannedParameter, Step
@@ -80,11 +81,17 @@ def folded_name(names: Sequence[str]) -> str:
     pieces = [_NUMBER.split(name) for name in distinct]
     if len({tuple(each[::2]) for each in pieces}) > 1:
         return f"{distinct[0]} ... {distinct[-1]}"
-    return "".join(
-        column[0] if len(set(column)) == 1 else "{" + figures.runs(map(int, column)) + "}"
-        for column in zip(*pieces, strict=True)
-    )
+    return "".join(column[0] if len(set(column)) == 1 else _numbers(column) for column in zip(*pieces, strict=True))
 
 
-def copies(group: Sequence[object]) -> str:
-    return str(len(group)) if len(group) > 1 else ""
+def _numbers(column: Sequence[str]) -> str:
+    numbers = sorted(set(map(int, column)))
+    text = figures.runs(numbers)
+    if "..." in text and len({after - before for before, after in pairwise(numbers)}) > 1:
+        text = f"{len(numbers)} of {numbers[0]}-{numbers[-1]}"
+    return f"{{{text}}}"
+
+
+def layer_scope(name: str) -> str:
+    """The start of a folded name that says which layers it stands for: `layers.{0-31}`. Else nothing."""
+    return "".join(name.partition("}.")[:2]).removesuffix(".") if "}." in name else ""

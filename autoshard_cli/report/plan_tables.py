@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
-from autoshard_cli.plan.schema import Plan, PlannedOp, Step, TensorUse
+from autoshard_cli.plan.schema import Plan, PlannedOp, Step
 from autoshard_cli.report import figures
 from autoshard_cli.report.document import Bar, Block, Cell, Report, Section, Table, Toned
 from autoshard_cli.report.figures import counted, duration, percent, size
 from autoshard_cli.report.folding import (
-    copies,
     fold,
     fold_ops,
     fold_parameters,
@@ -133,8 +132,7 @@ def subject(steps: Sequence[Step]) -> str:
     tensor, op = folded_name([step.tensor for step in steps]), folded_name([step.op for step in steps])
     if steps[0].role != "redistribution" or steps[0].shared or op == tensor:
         return tensor
-    scope = tensor.rpartition(".")[0] + "."
-    return f"{tensor} -> {op.removeprefix(scope)}"
+    return f"{tensor} -> {op}"
 
 
 def members(plan: Plan, step: Step) -> str:
@@ -145,7 +143,6 @@ def step_table(plan: Plan, folded: Iterable[Sequence[Step]]) -> Table:
     rows = [
         [
             subject(steps),
-            copies(steps),
             _ROLES.get(steps[0].role, steps[0].role),
             collective(steps[0]),
             size(steps[0].bytes) if steps[0].bytes else "",
@@ -154,14 +151,14 @@ def step_table(plan: Plan, folded: Iterable[Sequence[Step]]) -> Table:
         ]
         for steps in folded
     ]
-    return Table(["Tensor", ">Times", "Role", "Step", ">Size", ">Time", "Ranks"], rows)
+    return Table(["Tensor", "Role", "Step", ">Size", ">Time", "Ranks"], rows)
 
 
 def communication(plan: Plan) -> Section:
     if not plan.comm:
         return Section("Communication", ["None."])
     place = " or, on other stages, the rank in its place" if plan.schedule.stages > 1 else ""
-    note = f"Groups are those of rank {plan.rank}{place}. A time is of one step and its backward, before overlap."
+    note = f"Groups are those of rank {plan.rank}{place}. Times are for one use, with its backward, before overlap."
     return Section("Communication", [step_table(plan, fold_steps(plan)), Toned(note, "faint")])
 
 
@@ -175,11 +172,6 @@ def loss(plan: Plan) -> Section:
     if plan.loss is None:
         return Section("Loss", [])
     return Section(
-        "Loss", [f"{plan.loss.tensor}: loss divisor {plan.loss.divisor}, by which each device divides its gradient."]
-    )
-
-
-def dimensions(use: TensorUse) -> str:
-    return ", ".join(
-        f"{name}={extent}" if name else str(extent) for name, extent in zip(use.dim_names, use.shape, strict=False)
+        "Loss",
+        [f"The loss divisor is {plan.loss.divisor}: each device divides its gradient of {plan.loss.tensor!r} by it."],
     )

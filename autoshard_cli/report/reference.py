@@ -8,7 +8,7 @@ from autoshard_cli.ops.catalogue import Row
 from autoshard_cli.ops.registry import Definition
 from autoshard_cli.readers.topology_file import DEFAULT_PRESET, Preset
 from autoshard_cli.report import figures
-from autoshard_cli.report.document import Report, Section, Table, Toned
+from autoshard_cli.report.document import Facts, Report, Section, Table, Toned
 from autoshard_cli.report.folding import fold
 
 NOTATION = Toned(
@@ -31,8 +31,10 @@ def operator_report(definition: Definition, rows: Sequence[Row]) -> Report:
     attributes = [
         [spelling, kind.wanted] for spelling, kind in zip(rows[0].attrs, definition.kinds.values(), strict=True)
     ]
-    rules = Table(["Example", "Rule", "Exchanges"], [[row.example, row.rule, ", ".join(row.exchanges)] for row in rows])
-    sections = [Section(f"{definition.name} ({definition.family})", [rules, NOTATION])]
+    labels = ("Example", "Rule", "Exchanges")
+    texts = [(row.example, row.rule, ", ".join(row.exchanges)) for row in rows]
+    rules = [Facts([fact for fact in zip(labels, each, strict=True) if fact[1]]) for each in texts]
+    sections = [Section(f"{definition.name} ({definition.family})", [*rules, NOTATION])]
     key = Toned("`=` gives a default, and `?` marks one that may be left out.", "faint")
     return sections + [Section("Attributes", [Table(["Attribute", "Takes"], attributes), key])] * bool(attributes)
 

@@ -25,8 +25,8 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str | Toned]]:
     yield "Step time", Toned(", ".join([duration(cost.step_seconds), *_rates(plan)]), "strong")
     yield "Memory", _memory(plan)
     yield "Gain", ", ".join(_gain(plan, baseline) for baseline in plan.baselines)
-    gap = f"within {percent(cost.gap).lstrip('<')} of the best" if cost.gap > _SAME else "0%, proven best"
-    yield "Gap", f"{gap} among: {plan.space}"
+    yield "Gap", f"within {percent(cost.gap).lstrip('<')} of the best" if cost.gap > _SAME else "0%: proven best"
+    yield "Searched", plan.space
     if plan.origin.options.cost_model == "bytes":
         yield "Objective", f"{cost.objective:,.0f} in MindSpore's byte cost"
     levels = ", ".join(f"{name} of {count}" for name, count in hardware.levels)

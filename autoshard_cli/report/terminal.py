@@ -1,16 +1,21 @@
 """A report as aligned text. Rich lays out its own tables so slowly that they would outlast the search."""
 
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from rich.cells import cell_len, chop_cells
 
 from autoshard_cli.report.document import Bar, Block, Cell, Code, Facts, Report, Shown, Table, Toned, visible
+from autoshard_cli.report.folding import layer_scope
 
 _MOST_ROWS = 300
 _GAP = 2
 _BAR = 20
 _NARROWEST_COLUMN = 10
+_BROKEN_WORD, _BROKEN_NAME = 3, 20  # each as bad as so many cells wrapped at a space
 _STYLES = {"good": "32", "bad": "1;31", "warning": "33", "faint": "2", "strong": "1", "title": "1;36", "bar": "36"}
 
 
@@ -51,11 +56,16 @@ class _Screen:
     def table(self, table: Shown) -> Iterator[str]:
         if not table.headings:
             return
-        if widths := _fit(list(zip(table.headings, *table.rows, strict=True)), self.width):
+        runs = _under_scopes(table.rows)
+        if widths := _fit(
+            list(zip(table.headings, *(row for _, rows in runs for row in rows), strict=True)), self.width
+        ):
             yield from self.row([Toned(heading, "strong") for heading in table.headings], widths, table.right)
             yield self.paint("─" * (sum(widths) + _GAP * (len(widths) - 1)), "faint")
-            for row in table.rows:
-                yield from self.row(row, widths, table.right)
+            for scope, rows in runs:
+                yield from self.block(Toned(scope, "strong")) if scope else ()
+                for row in rows:
+                    yield from self.row(row, widths, table.right)
         else:
             for row in table.rows:
                 cells = zip(table.headings, row, strict=True)
@@ -84,24 +94,44 @@ def _bar(share: float, width: int) -> str:
     return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
 
 
+def _under_scopes(rows: Sequence[Sequence[Cell]]) -> list[tuple[str, list[Sequence[Cell]]]]:
+    """Runs of rows about the same layers, with the start of their names moved to a heading."""
+    runs = []
+    for scope, members in groupby(rows, lambda row: layer_scope(row[0]) if isinstance(row[0], str) else ""):
+        run = list(members)
+        if scope and len(run) > 1:
+            runs.append((scope, [[f"  {row[0]}".replace(f" {scope}.", " ."), *row[1:]] for row in run]))
+        else:
+            runs.append(("", run))
+    return runs
+
+
 def _fit(columns: Sequence[Sequence[Cell]], width: int) -> list[int] | None:
-    """Column widths: wrap at spaces first, then inside words. None if the table cannot be made that narrow."""
-    texts = [{"█ " * (_BAR // 2) if isinstance(cell, Bar) else visible(cell) for cell in column} for column in columns]
-    widths = [max(map(cell_len, column)) for column in texts]
-    longest_words = [max(cell_len(word) for text in column for word in text.split(" ")) for column in texts]
-    excess = sum(widths) + _GAP * (len(widths) - 1) - width
-    for floors in ([max(longest, _NARROWEST_COLUMN) for longest in longest_words], [_NARROWEST_COLUMN] * len(widths)):
-        while excess > 0 and (loose := [i for i, floor in enumerate(floors) if widths[i] > floor]):
-            widths[max(loose, key=widths.__getitem__)] -= 1
-            excess -= 1
-    return widths if excess <= 0 else None
+    """Column widths that wrap few cells and break fewer words. None if the table cannot be made that narrow."""
+    texts = [["█ " * (_BAR // 2) if isinstance(cell, Bar) else visible(cell) for cell in column] for column in columns]
+    widths = [min(max(map(cell_len, column)), width) for column in texts]
+    harms = [Counter[int]() for _ in texts]  # of a column narrower than each width
+    for harm, column in zip(harms, texts, strict=True):
+        for text, count in Counter(column).items():
+            harm[cell_len(text)] += count
+            harm[max(map(cell_len, text.split(" ")))] += count * (_BROKEN_NAME if harm is harms[0] else _BROKEN_WORD)
+    for _ in range(sum(widths) + _GAP * (len(widths) - 1) - width):
+        loose = [at for at, each in enumerate(widths) if each > _NARROWEST_COLUMN]
+        if not loose:
+            return None
+        widths[
+            min(
+                loose, key=lambda at: sum(cost for needs, cost in harms[at].items() if needs >= widths[at]) / widths[at]
+            )
+        ] -= 1
+    return widths
 
 
 def _wrap(text: str, width: int) -> list[str]:
     if cell_len(text) <= width:
         return [text]
     lines: list[str] = []
-    for word in text.split(" "):
+    for word in re.split(r"(?<=\S) +", text):
         if lines and cell_len(lines[-1]) + 1 + cell_len(word) <= width:
             lines[-1] += f" {word}"
         else:
