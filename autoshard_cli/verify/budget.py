@@ -31,25 +31,27 @@ class Trial(NamedTuple):
 def choose_trial(graph: Graph, program: Program, plan: Plan, budget: Budget) -> Trial:
     if _calls(program) <= budget.easy_calls and _elements(graph, program) <= budget.easy_elements:
         return Trial(graph, program, False, ())
-    sizes, least = None, None
+    sizes, need = None, None
     for smaller, reduced, reductions in _ever_smaller(graph, program, plan, budget):
         if _calls(reduced) > budget.calls:
             continue
         sizes = sizes if sizes and sizes.graph is smaller else Sizes(smaller)
         for smallest_slice, limit in ((2, budget.easy_elements), (1, budget.elements)):
             if twin := sizes.twin(reduced, smallest_slice):
-                least = _elements(twin, reduced)
-                if least <= limit:
+                if (elements := _elements(twin, reduced)) <= limit:
                     shrunken = any(tensor.shape != graph.tensors[name].shape for name, tensor in twin.tensors.items())
                     return Trial(twin, reduced, shrunken, reductions)
-    if least is None:
-        need = f"{_calls(reduced):,} kernel calls, and the limit is {budget.calls:,}"
-    else:
-        need = f"{least:,} elements, and the limit is {budget.elements:,}"
+                need = f"{elements:,} elements, and the limit is {limit:,} ({largest_tensor(twin)})"
+    need = need or f"{_calls(reduced):,} kernel calls, and the limit is {budget.calls:,}"
     raise InputError(
         f"the plan is too large to verify: its smallest twin needs {need}",
         "Its groups and slice shapes are consistent. To compare values, use fewer devices or smaller --dim sizes.",
     )
+
+
+def largest_tensor(graph: Graph) -> str:
+    largest = max(graph.tensors.values(), key=lambda tensor: tensor.elements)
+    return f"its largest tensor is {largest.name!r}, {list(largest.shape)}"
 
 
 def _ever_smaller(

@@ -44,6 +44,8 @@ class _Drawer:
         for name in op.inputs:
             if name not in self.values:
                 self.values[name] = self._fresh(name)
+                if self.values[name].dtype == bool and len(op.inputs) == 1:
+                    self._balance(op, name)
         if len(op.inputs) > 1:
             for name in op.inputs:
                 self._calibrate(op, name)
@@ -85,6 +87,12 @@ class _Drawer:
                 if not whole and (len(op.inputs) > 1 or op.rule.outputs != op.rule.inputs):
                     return True
         return False
+
+    def _balance(self, op: Op, name: str) -> None:
+        """Choose how many truth values are true, so that a reduction of them has both results."""
+        uniform = self.random.random(self.values[name].shape)
+        draws = [numpy.asarray(uniform < share) for share in (0.7, 0.1, 0.9)]
+        self.values[name] = max(draws, key=lambda each: numpy.std(run_op(op, [each])[0]))
 
     def _calibrate(self, op: Op, operand: str) -> None:
         """Scale a weight so that its product has a spread of 1, and make a vector a small offset if it is one."""

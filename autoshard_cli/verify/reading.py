@@ -55,8 +55,8 @@ class _Walk:
         reader.op = graph.ops[0].name
         if reader.devices * plan.schedule.stages != plan.devices or not 0 <= plan.rank < plan.devices:
             raise reader.fault(f"{plan.devices} devices do not fit {plan.schedule.stages} stages and rank {plan.rank}")
-        if plan.schedule.microbatches < 1:
-            raise reader.fault(f"a step cannot have {plan.schedule.microbatches} microbatches")
+        if plan.schedule.microbatches < 1 or self.batch.size % plan.schedule.microbatches:
+            raise reader.fault(f"{plan.schedule.microbatches} microbatches do not divide a batch of {self.batch.size}")
         tasks = {}
         for position, (op, planned) in enumerate(zip_longest(graph.ops, plan.ops)):
             reader.op, reader.stage = (op or planned).name, 0
@@ -86,10 +86,8 @@ class _Walk:
 
     def _task(self, op: Op, planned: PlannedOp, batch: int | None) -> Task:
         reader, rule = self.reader, op.rule
-        if (tuple(u.tensor for u in planned.inputs), tuple(u.tensor for u in planned.outputs)) != (
-            op.inputs,
-            op.outputs,
-        ):
+        listed = tuple(tuple(use.tensor for use in uses) for uses in (planned.inputs, planned.outputs))
+        if listed != (op.inputs, op.outputs):
             raise reader.fault("the plan and the graph differ in its tensors")
         on_devices = self._factors(rule, planned)
         if planned.constant and (any(on_devices) or not self.fixed.issuperset(op.inputs)):
@@ -146,7 +144,7 @@ class _Walk:
             having = sorted(self.stages[name])
             raise reader.fault(f"{name!r} is on stages {having}, and nothing brings it to stage {reader.stage}")
         moves, cuts = reader.follow(reader.take("input", op.name, slot, name), self._shape(name), self.cuts[name])
-        if cuts != layout.cuts and not constant:
+        if cuts != layout.cuts and not (constant and name in self.graph.producers):
             got, wanted = piece(self._shape(name), cuts), piece(self._shape(name), layout.cuts)
             raise reader.fault(f"{name!r} arrives in slices of {got}, but the operator needs {wanted}")
         return moves

@@ -8,7 +8,7 @@ import numpy
 from autoshard_cli.graph.axes import microbatch_obstacle, trace_axis
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.plan.schema import Plan
-from autoshard_cli.verify.budget import Budget, Trial, choose_trial
+from autoshard_cli.verify.budget import Budget, Trial, choose_trial, largest_tensor
 from autoshard_cli.verify.draw import draw
 from autoshard_cli.verify.reading import read_program
 from autoshard_cli.verify.result import Divergence, Verification
@@ -98,12 +98,7 @@ def _admitted(graph: Graph, plan: Plan, found: Divergence | None) -> Divergence 
 def _what_ran(plan: Plan, trial: Trial) -> tuple[str, ...]:
     program, graph = trial.program, trial.graph
     stages = len({task.stage for task in program.tasks.values()})
-    sizes = "at full size"
-    if trial.shrunken:
-        largest = max(graph.tensors.values(), key=lambda tensor: tensor.elements)
-        sizes = (
-            f"on a shrunken twin that keeps every cut (its largest tensor is {largest.name!r}, {list(largest.shape)})"
-        )
+    sizes = f"on a shrunken twin that keeps every cut ({largest_tensor(graph)})" if trial.shrunken else "at full size"
     where = _counted(len(program.ranks) * stages, "simulated device") + (f" in {stages} stages" if stages > 1 else "")
     passes = f" in {program.passes} microbatches" if program.passes > 1 else ""
     compared = "Every tensor" if program.divisor is None else "Every tensor and every parameter's gradient"

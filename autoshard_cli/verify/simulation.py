@@ -12,7 +12,7 @@ from autoshard_cli.ops.rule import Shape
 from autoshard_cli.verify.calculus import linearise, slots_among
 from autoshard_cli.verify.devices import run_task
 from autoshard_cli.verify.lanes import apply_all, deal, total
-from autoshard_cli.verify.program import Layout, Moves, Program
+from autoshard_cli.verify.program import Layout, Moves, Program, count
 from autoshard_cli.verify.result import Divergence, TensorError
 from autoshard_cli.verify.steps import FaultyPlanError, piece
 from autoshard_cli.verify.truth import TOLERANCE, Difference, Truth, difference
@@ -48,6 +48,11 @@ class Simulation:
 
     def _compute(self, op: Op) -> list[Array]:
         task = self.program.tasks[op.name]
+        # Values alone could miss this: every device may well find that some element of its own slice is true.
+        for exchange, moves in zip(op.rule.exchanges, task.exchanges, strict=True):
+            cut = {axis for factor in exchange.over for axis in task.factors[factor]} - set(self.program.pass_axes)
+            if cut and count(axis for move in moves for axis in move.group) < count(cut):
+                self._diverge(op, task.stage, 0, f"its {exchange.kind} must join {count(cut)} ranks, and does not")
         try:
             outputs = run_task(op, task, self._operands[op.name], self.program.lanes)
         except (ValueError, IndexError) as error:
