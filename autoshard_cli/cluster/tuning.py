@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Tuning:
-    matmul_efficiency: float = 0.7  # of peak: what large products sustain over a whole step
+    matmul_efficiency: float = 0.65  # of peak: what large products sustain over a whole step
     attention_efficiency: float = 0.75  # of that sustained rate, for fused attention
-    memory_efficiency: float = 0.85  # of memory bandwidth
-    memory_overlap: float = 0.6  # how much of the shorter of a kernel's arithmetic and traffic the longer hides
-    kernel_seconds: float = 7e-6  # to start a kernel and drain its last wave
+    memory_efficiency: float = 0.75  # of memory bandwidth
+    memory_overlap: float = 0.4  # how much of the shorter of a kernel's arithmetic and traffic the longer hides
+    kernel_seconds: float = 10e-6  # to start a kernel and drain its last wave
 
     link_efficiency: float = 0.8  # of the innermost level's bandwidth, for a large message
     network_efficiency: float = 0.92  # the same for every other level
@@ -22,7 +22,7 @@ class Tuning:
     torus_axes: int = 1  # of the innermost level; a ring runs along each in turn
     bucket_bytes: float = 5e8  # the most that fused parameters send in one collective
 
-    activation_overlap: float = 0.35  # the share of gathers and reductions of activations hidden behind compute
+    activation_overlap: float = 0.4  # the share of gathers and reductions of activations hidden behind compute
     parameter_overlap: float = 0.9  # the share of gradient and parameter traffic that compute can hide
     pipeline_overlap: float = 0.5  # the share of sends between stages hidden behind compute
 

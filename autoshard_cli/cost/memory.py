@@ -71,5 +71,6 @@ class MemoryModel:
             master = 4 if width < 4 else 0
             costs[Channel.GRADIENTS] = (shard if scattered else whole) * gradient_width
             costs[Channel.OPTIMIZER] = shard * (self.tuning.optimizer_bytes + master)
-            costs[Channel.WORKING] += whole * sharded * scattered * gradient_width
+            # Backward writes a whole gradient before it is added to the buffer or scattered.
+            costs[Channel.WORKING] += whole * np.where(sharded & scattered, gradient_width, width)
         return costs

@@ -76,8 +76,12 @@ class TimeModel:
         gatherers, mirrors = self._groups(replicas)
         share = 1 / stored.bucket
         gather = gatherers.seconds("AllGather", elements * replicas.width, share)
+        fetch = self._exposed(gather, forward)
+        # In every microbatch, flat shards are copied between the collective's buffer and the tensors. Nothing hides it.
+        copy = elements * (replicas.shards > 1) / self.roofline.bandwidth if storage.zero >= 2 else 0.0
+        unpack = copy * (2 * replicas.width)
         if not stored.trained:
-            return {Channel.PARAMETER_FORWARD: self._exposed(gather, forward)}
+            return {Channel.PARAMETER_FORWARD: fetch + unpack}
 
         gradient = elements * self.sync_width(replicas.width)
         scatter = gatherers.seconds("ReduceScatter", gradient, share)
@@ -86,15 +90,16 @@ class TimeModel:
             Channel.UPDATE: self.roofline.update_seconds(elements / replicas.shards, replicas.width),
             Channel.TIE: self._between_stages(user.devices).seconds("NeighborExchange", gradient),
         }
+        pack = copy * (replicas.width + self.sync_width(replicas.width))
         if storage.zero == 3:
-            costs[Channel.PARAMETER_FORWARD] = self._exposed(gather, forward)
-            costs[Channel.PARAMETER_BACKWARD] = self._exposed(gather + scatter, backward)
+            costs[Channel.PARAMETER_FORWARD] = fetch + unpack
+            costs[Channel.PARAMETER_BACKWARD] = self._exposed(gather + scatter, backward) + unpack + pack
         elif storage.zero == 2:
-            costs[Channel.PARAMETER_BACKWARD] = self._exposed(scatter, backward)
-            costs[Channel.SYNC] = self._exposed(gather, forward)
+            costs[Channel.PARAMETER_BACKWARD] = self._exposed(scatter, backward) + pack
+            costs[Channel.SYNC] = fetch
         else:
             again = gather if storage.shard is not None and self.policy.regather_shards else 0.0
-            costs[Channel.SYNC] = self._exposed(gather, forward) + self._exposed(again + scatter + mirror, backward)
+            costs[Channel.SYNC] = fetch + self._exposed(again + scatter + mirror, backward)
         return costs
 
     def sync_width(self, width: int) -> int:

@@ -33,7 +33,7 @@ presets:
       levels: &a100-levels
         - {name: node, size: 8, bandwidth: 300 GB/s, latency: 10 us}
         - {name: cluster, size: auto, bandwidth: 25 GB/s, latency: 20 us}
-      tuning: &a100-tuning {matmul_efficiency: 0.8}
+      tuning: &a100-tuning {matmul_efficiency: 0.79}
 
   a100-sxm-80gb:
     sources: [llm-analysis, ml-engineering, calculon]
@@ -54,7 +54,7 @@ presets:
       levels: &hopper-levels
         - {name: node, size: 8, bandwidth: 450 GB/s, latency: 10 us}
         - {name: cluster, size: auto, bandwidth: 50 GB/s, latency: 20 us}
-      tuning: &hopper-tuning {matmul_efficiency: 0.66, switch_reduction: 0.69}
+      tuning: &hopper-tuning {matmul_efficiency: 0.63, switch_reduction: 0.69}
 
   h200-sxm:
     sources: [ml-engineering, torchtitan, calculon]
@@ -75,7 +75,7 @@ presets:
       levels:
         - {name: node, size: 8, bandwidth: 900 GB/s, latency: 10 us}
         - {name: cluster, size: auto, bandwidth: 50 GB/s, latency: 20 us}
-      tuning: {matmul_efficiency: 0.52, switch_reduction: 0.6}
+      tuning: {matmul_efficiency: 0.46, switch_reduction: 0.6}
 
   mi300x:
     sources: [ml-engineering, calculon]
@@ -87,7 +87,7 @@ presets:
         flops: {float8: 2610 TFLOP/s, bfloat16: 1307 TFLOP/s, float16: 1307 TFLOP/s, float32: 163.4 TFLOP/s}
       levels:
         - {name: node, size: 8, bandwidth: 448 GB/s, latency: 10 us}
-      tuning: {matmul_efficiency: 0.43, direct_links: true}
+      tuning: {matmul_efficiency: 0.4, direct_links: true}
 
   # A torus is one level with the bandwidth of one axis. That is one link, or two in a slice that wraps around.
   # Its latency is 1 us a hop over half of a ring of 16. Between slices, a host's 25 GB/s is shared by its devices.
