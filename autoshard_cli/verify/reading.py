@@ -151,13 +151,28 @@ class _Walk:
 
     def _source(self, name: str, first_use: Layout) -> None:
         if name in self.graph.inputs:
-            source = Source(first_use, dict.fromkeys(range(self.plan.schedule.stages), ()), ())
+            source = Source(self._arrival(name, first_use), dict.fromkeys(range(self.plan.schedule.stages), ()), ())
         elif name in self.parameters:
             trained = self.plan.loss is not None and name in self.graph.differentiated
             source = read_parameter(self.reader, self.parameters[name], self._shape(name), trained)
         else:
             raise self.reader.fault(f"the plan does not say how parameter {name!r} is held")
         self.sources[name] = source._replace(shared=self._publish(name, source.layout, set(source.gathers)))
+
+    def _arrival(self, name: str, first_use: Layout) -> Layout:
+        """An input comes as its first consumer wants it, unless the plan says how it comes."""
+        listed = next((each for each in self.plan.inputs if each.tensor == name), None)
+        if listed is None:
+            return first_use
+        layout = self.reader.layout(listed.device_matrix, listed.map)
+        layout = self._in_passes(layout, self.batch.dims.get(name))
+        if not divides(layout.cuts, self._shape(name)):
+            raise self.reader.fault(f"the map {listed.map} of input {name!r} does not fit its shape")
+        return layout
+
+    def _in_passes(self, layout: Layout, dim: int | None, summed: bool = False) -> Layout:
+        dims = tuple(self.passes + axes if at == dim else axes for at, axes in enumerate(layout.dims))
+        return Layout(dims, layout.partial + (self.passes if summed else ()))
 
     def _exchange(self, op: Op, index: int, batch: int | None) -> Moves:
         exchange = op.rule.exchanges[index]
@@ -169,17 +184,12 @@ class _Walk:
         computed, stated = _layout(dims, factors), self._stated(planned.outputs[slot], planned)
         if stated.partial and name in (*self.graph.outputs, self.graph.objective):
             raise reader.fault(f"the result {name!r} is left as a partial sum")
-        carried = [batch in dim for dim in dims]
+        carried = next((at for at, dim in enumerate(dims) if batch in dim), None)
         if planned.constant:
             self.fixed.add(name)
-        elif not any(carried) and (batch is not None or not self.summed.isdisjoint(op.inputs)):
+        elif carried is None and (batch is not None or not self.summed.isdisjoint(op.inputs)):
             self.summed.add(name)
-
-        def in_passes(layout: Layout) -> Layout:
-            cut = tuple(self.passes + axes if here else axes for here, axes in zip(carried, layout.dims, strict=True))
-            return Layout(cut, layout.partial + (self.passes if name in self.summed else ()))
-
-        layout = published = in_passes(stated)
+        layout = published = self._in_passes(stated, carried, name in self.summed)
         moves, cuts = reader.follow(reader.take("output", op.name, name), self._shape(name), computed.cuts)
         if cuts != layout.cuts or not divides(cuts, self._shape(name)):
             got, wanted = piece(self._shape(name), cuts), piece(self._shape(name), layout.cuts)
@@ -188,7 +198,8 @@ class _Walk:
         shared = self._publish(name, layout, set(stages))
         for listed in planned.shared:
             if listed.tensor == name and len(listed.map) == len(dims):
-                published = in_passes(reader.layout(listed.device_matrix, listed.map))
+                published = reader.layout(listed.device_matrix, listed.map)
+                published = self._in_passes(published, carried, name in self.summed)
         if published.cuts != self.cuts[name]:
             got = piece(self._shape(name), self.cuts[name])
             raise reader.fault(f"the shared steps of {name!r} leave slices of {got}, which its shared map denies")
