@@ -11,9 +11,9 @@ from autoshard_cli.ops.rule import Rule
 from autoshard_cli.readers import limits
 from autoshard_cli.readers.complaints import Steps
 from autoshard_cli.readers.document import Document
-from autoshard_cli.readers.expressions import evaluate_size
 from autoshard_cli.readers.graph_format import Block
 from autoshard_cli.readers.graph_scopes import CheckedScope, CheckedStep, Source
+from autoshard_cli.readers.name_patterns import fill_pattern
 
 Tensors = Sequence[str | None]
 """Names in the graph; None stands for a tensor that a reported fault kept from being made."""
@@ -26,16 +26,20 @@ class Copy:
     """One expansion of a scope."""
 
     scope: CheckedScope
-    prefix: str = ""
+    path: str = ""  # how the file refers to its members: layers.0.
+    prefix: str = ""  # how the graph names them; the same unless the file says otherwise
     stage: int | None = None
     renamed: Mapping[str, str] = field(default_factory=dict)
     arguments: Mapping[str, str | None] = field(default_factory=dict)
 
     def full_name(self, member: str) -> str:
-        name = self.renamed.get(member) or self.prefix + member
-        if len(name) > limits.NAME_LENGTH:
-            raise InputError(f"the name {name[:40]!r}... is past the limit of {limits.NAME_LENGTH:,} characters")
-        return name
+        return _short(self.renamed.get(member) or self.prefix + member)
+
+
+def _short(name: str) -> str:
+    if len(name) > limits.NAME_LENGTH:
+        raise InputError(f"the name {name[:40]!r}... is past the limit of {limits.NAME_LENGTH:,} characters")
+    return name
 
 
 class Expansion:
@@ -56,7 +60,7 @@ class Expansion:
 
     def expand(self, copy: Copy) -> None:
         for name, source in copy.scope.sources.items():
-            self._made[copy.prefix + name] = (self._source(copy, name, source) if source else None,)
+            self._made[copy.path + name] = (self._source(copy, name, source) if source else None,)
         for each in copy.scope.steps:
             inputs = [self.resolve(copy, name, each.at, "inputs", slot) for slot, name in enumerate(each.step.inputs)]
             outputs: Tensors = ()
@@ -66,22 +70,22 @@ class Expansion:
             except InputError as error:
                 each.broken = True  # so that a hundred copies give one error
                 self.document.report_error(error, each.where)
-            self._made[copy.prefix + each.step.name] = outputs
+            self._made[copy.path + each.step.name] = outputs
 
     def resolve(self, copy: Copy, reference: str, at: Steps, *steps: str | int) -> str | None:
         """The tensor that a name means here. A block also sees the top level's inputs and parameters."""
         if reference in copy.arguments:
             return copy.arguments[reference]
         path, slot = reference, 0
-        if copy.prefix + path not in self._made and (numbered := re.fullmatch(r"(.+):([0-9]{1,9})", reference)):
+        if copy.path + path not in self._made and (numbered := re.fullmatch(r"(.+):([0-9]{1,9})", reference)):
             path, slot = numbered[1], int(numbered[2])
         owner = copy.scope.owner(reference)
-        made = self._made.get(copy.prefix + path) if owner else None
+        made = self._made.get(copy.path + path) if owner else None
         if owner is None and path in self.top.scope.sources:
             made = self._made[path]
         if made is not None and slot < len(made):
             return made[slot]
-        passed_over = owner and owner not in copy.arguments and not self._made.get(copy.prefix + owner)
+        passed_over = owner and owner not in copy.arguments and not self._made.get(copy.path + owner)
         if not passed_over and made != () and (at := (*at, *steps)) not in self._reported:
             self._reported.add(at)
             fix = (
@@ -93,8 +97,8 @@ class Expansion:
     def _suggest(self, copy: Copy, reference: str) -> str:
         if copy is not self.top and reference in self.top.scope.owners:
             return "Pass it to the block as an input."
-        inner = f"{copy.prefix}{copy.scope.owner(reference)}."
-        within = (path.removeprefix(copy.prefix) for path in self._made if path.startswith(inner))
+        inner = f"{copy.path}{copy.scope.owner(reference)}."
+        within = (path.removeprefix(copy.path) for path in self._made if path.startswith(inner))
         known = [*islice(within, _MOST_SUGGESTIONS), *islice(copy.scope.owners, _MOST_SUGGESTIONS)]
         known += islice(self.top.scope.sources, _MOST_SUGGESTIONS)
         return did_you_mean(reference, known) or "Declare it under 'inputs' or 'parameters', or name an operator so."
@@ -140,20 +144,16 @@ class Expansion:
         stage = outer.stage if step.stage is None else step.stage
         outputs: Tensors = ()
         for index in range(checked.copies):
-            number = index + (step.first or 0)
-            path = outer.full_name(step.name if step.repeat is None else f"{step.name}.{number}")
+            name = step.name if step.repeat is None else f"{step.name}.{index}"
+            path = _short(outer.path + name)
+            prefix = _short(outer.prefix + (fill_pattern(step.prefix, index) if step.prefix else f"{name}."))
             renamed = {
-                member: names[index] if len(names) > 1 else fill_pattern(names[0], number)
+                member: outer.prefix + (names[index] if len(names) > 1 else fill_pattern(names[0], index))
                 for member, names in step.names.items()
             }
             arguments = dict(zip(block.inputs, [*outputs, *inputs[len(outputs) :]], strict=True))
-            copy = Copy(scope, f"{path}.", stage, renamed, arguments)
+            copy = Copy(scope, f"{path}.", prefix, stage, renamed, arguments)
             self.expand(copy)
             outputs = [self.resolve(copy, name, scope.at, "outputs", slot) for slot, name in enumerate(block.outputs)]
             self._made[path] = outputs
         return outputs
-
-
-def fill_pattern(pattern: str, number: int) -> str:
-    """`mm_{2*i+1}` for the copy whose number is `i`."""
-    return re.sub(r"\{([^{}]*)\}", lambda match: str(evaluate_size(match[1], {"i": number}, least=0)), pattern)

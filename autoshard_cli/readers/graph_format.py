@@ -34,9 +34,10 @@ class Step(Section):
     dim_names: list[Name | None] | None = Field(None, description="What tables call the first output's dimensions.")
     block: Name | None = Field(None, description="The block to use.")
     repeat: Expression | None = Field(None, description="How many copies; each one's outputs feed the next.")
-    first: Count | None = Field(None, description="The number of the first copy; 0 if absent.")
+    prefix: Name | None = Field(None, description="What its members' names start with; 'NAME.{i}.' if absent.")
     names: dict[str, Names] = Field(
-        {}, description="Other full names for the block's members: one for each copy, or a pattern like 'mm_{2*i+1}'."
+        {},
+        description="Names for members, in place of prefix and member: one for each copy, or a pattern like 'mm_{2*i+1}'.",
     )
 
 

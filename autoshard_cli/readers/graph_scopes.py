@@ -24,7 +24,7 @@ Value = TypeVar("Value")
 
 _NOT_NUMBERS = [kind.read for kind in (TEXT, DTYPE, DTYPES, FLAG)]
 _OPERATOR_KEYS = ("attrs", "strategy", "dim_names")
-_BLOCK_KEYS = ("repeat", "first", "names")
+_BLOCK_KEYS = ("repeat", "prefix", "names")
 
 
 @dataclass(frozen=True, slots=True)

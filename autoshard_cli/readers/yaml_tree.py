@@ -36,8 +36,8 @@ _FIXES = {
 
 
 @lru_cache(maxsize=4096)
-def _typed(text: str) -> Any:
-    """Numbers are decimal, unlike YAML 1.1's: 010 is ten and 1e9 is a number."""
+def plain_value(text: str) -> Any:
+    """What unquoted text stands for. Numbers are decimal, unlike YAML 1.1's: 010 is ten and 1e9 is a number."""
     if _INTEGER.fullmatch(text):
         return int(text)
     return float(text) if len(text) < 100 and _REAL.fullmatch(text) else _WORDS.get(text.lower(), text)
@@ -93,7 +93,7 @@ class _TreeBuilder:
             shape = dict if kind is yaml.MappingStartEvent else list
             return self.open.append(_Open(shape(), (line, column, shape()), event.anchor, self.values - 1))
         is_text = event.tag in _TEXT_TAGS if event.tag else event.style
-        data, place = event.value if is_text else _typed(event.value), (line, column, event.value)
+        data, place = event.value if is_text else plain_value(event.value), (line, column, event.value)
         if event.anchor:
             self.anchors[event.anchor] = data, place, 1 + len(event.value) // 100, 0
         return self.add(data, place, 0)
