@@ -57,13 +57,13 @@ Pick = slice | int | None
 """What a subscript does to one dimension: takes a range, takes one element and drops it, or adds it."""
 
 
-def _slice_picks(attrs: Mapping[str, Any], shape: Shape) -> list[Pick]:
+def slice_picks(attrs: Mapping[str, Any], shape: Shape) -> list[Pick]:
     begin, size = attrs["begin"], attrs["size"]
     require(len(begin) == len(size) == len(shape), f"begin and size need {len(shape)} entries each")
     return [slice(start, None if count == -1 else start + count) for start, count in zip(begin, size, strict=True)]
 
 
-def _strided_picks(attrs: Mapping[str, Any], shape: Shape) -> list[Pick]:
+def strided_picks(attrs: Mapping[str, Any], shape: Shape) -> list[Pick]:
     begin, end = attrs["begin"], attrs["end"]
     strides = attrs["strides"] or [1] * len(begin)
     require(len(begin) == len(end) == len(strides) and all(strides), "begin, end and non-zero strides need one length")
@@ -121,7 +121,7 @@ def _subscript_kernel(shard: Shard, x: Array, picks: Sequence[Pick]) -> Array:
 
 
 def _slice(call: Call) -> Rule:
-    picks, begin, size = _slice_picks(call.attrs, call.shapes[0]), call.attrs["begin"], call.attrs["size"]
+    picks, begin, size = slice_picks(call.attrs, call.shapes[0]), call.attrs["begin"], call.attrs["size"]
     spans = zip(begin, size, call.shapes[0], strict=True)
     fits = all(start >= 0 and count >= -1 and start + count <= extent for start, count, extent in spans)
     require(fits, f"begin {begin} and size {size} reach outside the shape {list(call.shapes[0])}")
@@ -162,12 +162,12 @@ define(
     axis=INTEGER(0), output_num=COUNT(1), size_splits=SHAPE(None),
 )  # fmt: skip
 define(
-    "Slice", "shape", _slice, lambda shard, x: _subscript_kernel(shard, x, _slice_picks(shard.attrs, np.shape(x))),
+    "Slice", "shape", _slice, lambda shard, x: _subscript_kernel(shard, x, slice_picks(shard.attrs, np.shape(x))),
     on("12 6", begin=[0, 1], size=[-1, 4]), begin=INTEGERS, size=INTEGERS,
 )  # fmt: skip
 define(
-    "StridedSlice", "shape", lambda call: _subscript(call, _strided_picks(call.attrs, call.shapes[0])),
-    lambda shard, x: _subscript_kernel(shard, x, _strided_picks(shard.attrs, np.shape(x))),
+    "StridedSlice", "shape", lambda call: _subscript(call, strided_picks(call.attrs, call.shapes[0])),
+    lambda shard, x: _subscript_kernel(shard, x, strided_picks(shard.attrs, np.shape(x))),
     on("12 6", begin=[0, 1], end=[12, 6], strides=[1, 2]),
     on("3 12 4", begin=[-1, 0, 0, 0], end=[0, 0, 0, 0], strides=[1, 1, 1, -1], shrink_axis_mask=1, ellipsis_mask=2,
        new_axis_mask=4, begin_mask=8, end_mask=8),

@@ -10,6 +10,7 @@ from autoshard_cli.search.survey import Survey
 @dataclass(frozen=True)
 class Transformer:
     attentions: tuple[int, ...]  # the position of each layer's attention
+    projection: int  # of the product that follows the first
     heads: int
     kv_heads: int
     head_dim: int
@@ -38,7 +39,7 @@ class Transformer:
             raise InputError("Megatron-LM's layers have an MLP after attention, and the graph's have none", fix)
         hidden = widths[0][1]
         ffn = next((width for width in inner if width != hidden), hidden)
-        return cls(attentions, heads, kv_heads, head_dim, seq, hidden, ffn, survey.experts.size)
+        return cls(attentions, products[0], heads, kv_heads, head_dim, seq, hidden, ffn, survey.experts.size)
 
     def objection(self, recipe: Recipe) -> str | None:
         """The rule of Megatron-LM's that the recipe breaks."""
