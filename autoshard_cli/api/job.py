@@ -1,7 +1,7 @@
 """A request, carried out on one graph."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -10,10 +10,17 @@ from autoshard_cli.cluster.topology import Topology
 from autoshard_cli.errors import InputError
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.plan.schema import Plan
-from autoshard_cli.readers.topology_file import read_topology
+from autoshard_cli.readers.topology_file import presets, read_topology
 
 Progress = Callable[[int, int], None]
 _APPLY_TO_A_SAVED_PLAN = ("rank", "memory", "target")
+
+
+def preset_of(saved: Plan) -> str:
+    """The preset that a plan was made for. A plan does not hold a topology file, so the user must name that again."""
+    if saved.hardware.topology not in presets():
+        raise InputError(f"the saved plan is for the topology {saved.hardware.topology!r}", "Give it with --topology.")
+    return saved.hardware.topology
 
 
 @dataclass(frozen=True)
@@ -39,13 +46,22 @@ class Job:
 
     @cached_property
     def topology(self) -> Topology:
-        return read_topology(self.request.topology, self.saved.devices if self.saved else self._devices)
+        if self.saved is None:
+            return read_topology(self.request.topology, self._devices)
+        return read_topology(self.request.topology or preset_of(self.saved), self.saved.devices)
 
     @property
     def _devices(self) -> int | None:
         if len(self.request.devices) > 1:
             raise InputError("--devices takes one count here", "A list is for `autoshard plan`, without --plan.")
         return next(iter(self.request.devices), None)
+
+    def on_cluster_of(self, other: Plan) -> "Job":
+        """Without `--topology`, take another plan's, and its device count unless one is given."""
+        if self.request.topology is not None:
+            return self
+        devices = self.request.devices or (other.devices,)
+        return replace(self, request=replace(self.request, topology=preset_of(other), devices=devices))
 
     def plan(self, progress: Progress | None = None) -> Plan:
         """Search, or cost the saved plan afresh."""

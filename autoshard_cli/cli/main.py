@@ -1,11 +1,10 @@
 """The `autoshard` command, and its exit codes."""
 
 import gc
-import io
 import os
 import sys
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,12 +14,10 @@ from autoshard_cli.report.document import visible
 
 NO, BAD_INPUT, BUG, INTERRUPTED, CLOSED_PIPE = 1, 2, 3, 130, 141
 
+_CONTEXT: dict[str, Any] = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+
 # Plain help, because rich's takes longer to import than all the rest.
-app = typer.Typer(
-    rich_markup_mode=None,
-    no_args_is_help=True,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
+app = typer.Typer(rich_markup_mode=None, no_args_is_help=True, context_settings=_CONTEXT)
 for command in (
     model_commands.plan,
     model_commands.verify,
@@ -63,7 +60,13 @@ def autoshard(
 def run(arguments: Sequence[str]) -> int:
     """Run one command line and return its exit code."""
     try:
-        typer.main.get_command(app).main(list(arguments), prog_name="autoshard")
+        group = typer.main.get_group(app)
+        if (
+            arguments and arguments[0] in group.commands
+        ):  # reading the group's own flags would double the time of --help
+            group.commands[arguments[0]].main(arguments[1:], prog_name=f"autoshard {arguments[0]}", **_CONTEXT)
+        else:
+            typer.main.get_command(app).main(arguments, prog_name="autoshard")
     except SystemExit as stop:
         # Typer turns a closed pipe into exit code 1, which here would mean "no".
         return CLOSED_PIPE if isinstance(stop.__context__, BrokenPipeError) else int(stop.code or 0)
@@ -90,11 +93,12 @@ def _fail(message: str, code: int) -> int:
 
 
 def main() -> None:
-    # The arrays are small, so a BLAS thread pool only slows start-up; the collector mostly rescans live graphs.
+    # Start-up time: no BLAS threads for small arrays, no scan for plug-ins, and few collections of live graphs.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     gc.set_threshold(50_000, 20, 100)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    if sys.stdout:  # opened anew, since under PYTHONUNBUFFERED a write that a full disk cuts short passes silently
+        sys.stdout = open(sys.stdout.fileno(), "w", encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
     code = run(sys.argv[1:])
     # Results are flushed as they are written. What remains failed to be, and Python would complain of it at exit.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

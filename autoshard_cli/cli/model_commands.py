@@ -131,8 +131,8 @@ def check(
         None if against is None else read_plan(Path(against)),
     )
     job, destination = start(flags, against)
-    if gates.against and not job.request.devices and job.request.topology is None and job.request.plan is None:
-        job = replace(job, request=replace(job.request, devices=(gates.against.devices,)))
+    if gates.against and job.request.plan is None:
+        job = job.on_cluster_of(gates.against)
     try:
         found = search(job)
         verdict = judge(found, gates)

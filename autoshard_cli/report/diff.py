@@ -69,8 +69,7 @@ def _overview(plan: Plan) -> dict[str, Any]:
         "schedule": schedule_text(plan),
         "loss": plan.loss and f"{plan.loss.tensor}, divisor {plan.loss.divisor}",
         "graph": f"{counted(plan.model.operators, 'operator')}, digest {plan.origin.graph}",
-        **{f"dimension {name}": extent for name, extent in plan.model.dims.items()},
-        "topology": plan.origin.topology,
+        "topology": f"digest {plan.origin.topology}",
     }
 
 
@@ -86,6 +85,7 @@ def _costs(plan: Plan) -> dict[str, float]:
 
 def _options(plan: Plan) -> dict[str, Any]:
     options = dict(plan.origin.options) | dict(plan.origin.options.settings) | {"topology": plan.hardware.topology}
+    options |= {f"dim {name}": extent for name, extent in plan.model.dims.items()}
     return {
         name: str(value) for name, value in options.items() if name not in ("rank", "settings") and value is not None
     }

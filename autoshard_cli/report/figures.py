@@ -64,7 +64,7 @@ def runs(numbers: Iterable[int]) -> str:
 
 def ranks(members: Sequence[int]) -> str:
     text = runs(members)
-    return f"{text} ({len(members)})" if "..." in text else text
+    return f"{text.replace(',...,', ' ... ')} ({len(members)})" if "..." in text else text
 
 
 def names(listed: Sequence[str], most: int = 6) -> str:

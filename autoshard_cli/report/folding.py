@@ -88,7 +88,7 @@ def _numbers(column: Sequence[str]) -> str:
     numbers = sorted(set(map(int, column)))
     text = figures.runs(numbers)
     if "..." in text and len({after - before for before, after in pairwise(numbers)}) > 1:
-        text = f"{len(numbers)} of {numbers[0]}-{numbers[-1]}"
+        text = f"{numbers[0]},...,{numbers[-1]}"  # no step is shown, since there is none
     return f"{{{text}}}"
 
 

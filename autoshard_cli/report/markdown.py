@@ -8,7 +8,7 @@ from autoshard_cli.report.document import Bar, Block, Cell, Code, Facts, Report,
 _MOST_ROWS = 150  # keeps a report within the length of a pull request's comment
 _BAR = 10
 # An underscore inside a word is no emphasis. `:` `@` `#` and `www.` would make links, emoji and mentions.
-_SPECIAL = re.compile(r"[\\`*\[\]<>|~&$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+=]|(?<=^\d)[.)](?= )")
+_SPECIAL = re.compile(r"[\\`*\[\]<>|~&$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+=]|(?<=\d)[.)](?= \S)")
 
 
 def render_markdown(report: Report) -> str:

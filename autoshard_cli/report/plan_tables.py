@@ -12,10 +12,12 @@ from autoshard_cli.report.folding import (
     fold_parameters,
     fold_steps,
     folded_name,
+    layer_scope,
     tensor_places,
 )
 from autoshard_cli.report.summary import baselines, summary
 
+_MOST_LIVE = 24
 _ROLES = {"redistribution": "reshard"}
 
 
@@ -48,8 +50,10 @@ def memory(plan: Plan) -> Section:
     cells = [
         [*(size(stage.memory.get(kind, 0)) for kind in kinds), size(sum(stage.memory.values()))] for stage in stages
     ]
-    rows = [[figures.runs(same), *cells[same[0]]] for same in fold(range(len(stages)), lambda at: tuple(cells[at]))]
-    headings = ["Stage", *(f">{label(kind).capitalize()}" for kind in kinds), ">Total"]
+    totals = [sum(stage.memory.values()) for stage in stages]
+    alike = fold(range(len(stages)), lambda at: tuple(cells[at]))
+    rows = [[figures.runs(same), *cells[same[0]], Bar(totals[same[0]] / (max(totals) or 1))] for same in alike]
+    headings = ["Stage", *(f">{label(kind).capitalize()}" for kind in kinds), ">Total", ""]
     return Section("Memory of one device, by stage", [Table(headings, rows)])
 
 
@@ -124,7 +128,7 @@ def parameters(plan: Plan) -> Section:
 
 
 def collective(step: Step) -> str:
-    return step.kind + (f"({step.reduce})" if step.reduce not in (None, "sum") else "")
+    return step.kind + (f" {step.reduce}" if step.reduce not in (None, "sum") else "")
 
 
 def subject(steps: Sequence[Step]) -> str:
@@ -165,7 +169,12 @@ def communication(plan: Plan) -> Section:
 def live_at_peak(plan: Plan) -> Section:
     places = tensor_places(plan)
     live = [folded_name(group) for group in fold(plan.cost.live_at_peak, lambda name: places.get(name, name))]
-    return Section("Live at the memory peak", [figures.names(live, 24)] if live else [])
+    lines = [
+        (f"In {scope}: " if (scope := layer_scope(names[0])) else "")
+        + figures.names([name.removeprefix(f"{scope}.") if scope else name for name in names], _MOST_LIVE)
+        for names in fold(live, layer_scope)
+    ]
+    return Section("Live at the memory peak", lines[:_MOST_LIVE])
 
 
 def loss(plan: Plan) -> Section:

@@ -25,7 +25,8 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str | Toned]]:
     yield "Step time", Toned(", ".join([duration(cost.step_seconds), *_rates(plan)]), "strong")
     yield "Memory", _memory(plan)
     yield "Gain", ", ".join(_gain(plan, baseline) for baseline in plan.baselines)
-    yield "Gap", f"within {percent(cost.gap).lstrip('<')} of the best" if cost.gap > _SAME else "0%: proven best"
+    gap = f"at most {percent(cost.gap).lstrip('<')} above" if cost.gap > _SAME else "0%: proven"
+    yield "Gap", f"{gap} the best of those searched"
     yield "Searched", plan.space
     if plan.origin.options.cost_model == "bytes":
         yield "Objective", f"{cost.objective:,.0f} in MindSpore's byte cost"
@@ -92,14 +93,13 @@ def _memory(plan: Plan) -> str | Toned:
     return text if fits(plan) else Toned(f"{text}: does not fit", "bad")
 
 
-def _slowdown(plan: Plan, baseline: Baseline) -> float:
-    return baseline.step_seconds / plan.cost.step_seconds if plan.cost.step_seconds else 1.0
-
-
 def _gain(plan: Plan, baseline: Baseline) -> str:
     if not baseline.fits:
         return f"{baseline.name} does not fit"
-    return f"{_slowdown(plan, baseline):.2f}x over {baseline.name}"
+    speed = baseline.step_seconds / plan.cost.step_seconds if baseline.step_seconds and plan.cost.step_seconds else 1
+    if round(speed, 2) == 1:
+        return f"level with {baseline.name}"
+    return f"{max(speed, 1 / speed):.2f}x {'faster' if speed > 1 else 'slower'} than {baseline.name}"
 
 
 def _cautions(plan: Plan) -> Iterator[Block]:
@@ -146,8 +146,7 @@ def baselines(plan: Plan) -> Section:
     slowest = max(each.step_seconds for each in (own, *plan.baselines)) or 1
     rows: list[list[Cell]] = [
         [
-            Toned(each.name, "strong") if each is own else each.name,
-            str(each.recipe) if each.recipe and str(each.recipe) not in each.name else "",
+            Toned(each.name, "strong") if each is own else f"{each.name} {each.recipe or ''}".strip(),
             duration(each.step_seconds),
             Bar(each.step_seconds / slowest),
             size(each.memory_bytes),
@@ -155,4 +154,4 @@ def baselines(plan: Plan) -> Section:
         ]
         for each in (own, *plan.baselines)
     ]
-    return Section("Baselines", [Table(["Plan", "Recipe", ">Step time", "", ">Memory", "Fits"], rows)])
+    return Section("Baselines", [Table(["Plan", ">Step time", "", ">Memory", "Fits"], rows)])

@@ -13,9 +13,12 @@ from autoshard_cli.report.folding import layer_scope
 
 _MOST_ROWS = 300
 _GAP = 2
+_INDENT = "  "
 _BAR = 20
 _NARROWEST_COLUMN = 10
-_BROKEN_WORD, _BROKEN_NAME = 3, 20  # each as bad as so many cells wrapped at a space
+_BROKEN_WORD, _BROKEN_NAME = 8, 40  # each as bad as so many cells wrapped at a space
+_SPACES = re.compile(r"(?<=\S) +")
+_DOTS = re.compile(r"(?<=[\w}])(?=\.[^\W\d])")
 _STYLES = {"good": "32", "bad": "1;31", "warning": "33", "faint": "2", "strong": "1", "title": "1;36", "bar": "36"}
 
 
@@ -44,7 +47,7 @@ class _Screen:
             case Facts():
                 yield from self.facts(block.rows)
             case Code():
-                yield from (f"  {visible(line)}" for line in block.lines)
+                yield from (_INDENT + visible(line) for line in block.lines)
             case _:
                 yield from self.row([block], [self.width], [False])
 
@@ -100,7 +103,7 @@ def _under_scopes(rows: Sequence[Sequence[Cell]]) -> list[tuple[str, list[Sequen
     for scope, members in groupby(rows, lambda row: layer_scope(row[0]) if isinstance(row[0], str) else ""):
         run = list(members)
         if scope and len(run) > 1:
-            runs.append((scope, [[f"  {row[0]}".replace(f" {scope}.", " ."), *row[1:]] for row in run]))
+            runs.append((scope, [[f"{_INDENT}{row[0]}".replace(f" {scope}.", " ."), *row[1:]] for row in run]))
         else:
             runs.append(("", run))
     return runs
@@ -114,7 +117,9 @@ def _fit(columns: Sequence[Sequence[Cell]], width: int) -> list[int] | None:
     for harm, column in zip(harms, texts, strict=True):
         for text, count in Counter(column).items():
             harm[cell_len(text)] += count
-            harm[max(map(cell_len, text.split(" ")))] += count * (_BROKEN_NAME if harm is harms[0] else _BROKEN_WORD)
+            harm[max(map(cell_len, _SPACES.split(text)))] += count * (
+                _BROKEN_NAME if harm is harms[0] else _BROKEN_WORD
+            )
     for _ in range(sum(widths) + _GAP * (len(widths) - 1) - width):
         loose = [at for at, each in enumerate(widths) if each > _NARROWEST_COLUMN]
         if not loose:
@@ -130,10 +135,15 @@ def _fit(columns: Sequence[Sequence[Cell]], width: int) -> list[int] | None:
 def _wrap(text: str, width: int) -> list[str]:
     if cell_len(text) <= width:
         return [text]
+    indent = _INDENT * 2 if text.startswith(_INDENT) else ""
     lines: list[str] = []
-    for word in re.split(r"(?<=\S) +", text):
+    for word in _SPACES.split(text):
         if lines and cell_len(lines[-1]) + 1 + cell_len(word) <= width:
             lines[-1] += f" {word}"
         else:
-            lines += chop_cells(word, width)
+            first, *parts = _DOTS.split(indent + word if lines else word)
+            lines += chop_cells(first, width) or [""]
+            for part in parts:
+                joins = cell_len(lines[-1] + part) <= width
+                lines += [lines.pop() + part] if joins else chop_cells(_INDENT * 2 + part, width)
     return lines

@@ -34,51 +34,69 @@ class Diagram:
 
 def draw_diagram(plan: Plan, views: Views) -> Diagram:
     alike = fold((op for op in plan.ops if not op.constant), place)
-    steps = {group[0].op: group for group in fold(plan.comm, lambda step: step.op)}
-    produced = {use.tensor: (place(op), slot) for op in plan.ops for slot, use in enumerate(op.outputs)}
-    boxes: list[Box] = []
-    links: dict[tuple[int, int], None] = {}
-    holder: dict[Hashable, int | None] = {}  # the box that a tensor last came out of
-    spans: dict[int, tuple[int, int, int]] = {}
+    column = _Column(plan, views)
+    runs: dict[int, tuple[int, int, int]] = {}
+    left_out = 0
+    for copies in alike:
+        if len(column.boxes) >= _MOST_BOXES:
+            left_out += len(copies)
+            continue
+        box = column.add_op(copies)
+        if (layer := copies[0].layer) and len(copies) > 1:
+            runs[layer[0]] = (runs.get(layer[0], (box,))[0], len(column.boxes) - 1, len(copies))
+    edges, gutter = _route(sorted(column.links), [box.kind not in ("op", "local") for box in column.boxes])
+    return Diagram(column.boxes, edges, list(runs.values()), gutter, left_out)
 
-    def add(box: Box, *sources: int | None) -> int:
-        links.update({(source, len(boxes)): None for source in sources if source is not None})
-        boxes.append(box)
-        return len(boxes) - 1
 
-    def chain(step: Step, source: int | None) -> int:
-        detail = f"{size(step.bytes)}, ranks {members(plan, step)}" if step.group else "local"
-        view = views.of_group(step, step.tensor) if step.group else None
-        return add(
-            Box(step.role if step.group else "local", collective(step), f"{step.tensor}: {detail}", view), source
-        )
+class _Column:
+    def __init__(self, plan: Plan, views: Views) -> None:
+        self.plan, self.views = plan, views
+        self.boxes: list[Box] = []
+        self.links: set[tuple[int, int]] = set()
+        self.steps = {steps[0].op: steps for steps in fold(plan.comm, lambda step: step.op)}
+        self.moves = {steps[0].tensor: steps for steps in fold(plan.comm, lambda step: step.tensor)}
+        self.layers = {op.name: op.layer for op in plan.ops}
+        self.origins = {use.tensor: (place(op), slot) for op in plan.ops for slot, use in enumerate(op.outputs)}
+        self.holders: dict[Hashable, int | None] = {}  # by origin, the box that a tensor last came out of
 
-    drawn = 0
-    for drawn, copies in enumerate(alike, 1):  # noqa: B007 - read after the loop
-        op, first = copies[0], len(boxes)
-        own = steps.get(op.name, [])
-        results = {use.tensor for use in op.outputs}
-        sources = [holder.get(produced.get(use.tensor)) for use in op.inputs]
-        for step in own:
-            if step.role in ("redistribution", "pipeline") and step.tensor not in results:
-                slots = [at for at, use in enumerate(op.inputs) if use.tensor == step.tensor]
-                slots = slots if step.shared or step.input is None else [step.input]
-                box = chain(step, sources[slots[0]] if slots else None)
-                sources = [box if at in slots else source for at, source in enumerate(sources)]
+    def add_op(self, copies: list[PlannedOp]) -> int:
+        """The first copy, with the steps before and after it. Returns its box."""
+        op = copies[0]
+        steps = self.steps.get(op.name, [])
+        results = [use.tensor for use in op.outputs]
+        sources = [self.holders.get(self.origins.get(use.tensor, use.tensor)) for use in op.inputs]
+        for step in steps:
+            slots = [at for at, use in enumerate(op.inputs) if use.tensor == step.tensor]
+            if step.role in ("redistribution", "pipeline") and slots:
+                slots = [step.input] if step.input in slots and not step.shared else slots
+                moved = self._add_step(step, sources[slots[0]], step.tensor)
+                sources = [moved if at in slots else source for at, source in enumerate(sources)]
                 if step.shared:
-                    holder[produced.get(step.tensor, step.tensor)] = box
-        box = add(_op_box(copies, own, views), *sources)
-        holder |= {produced[name]: box for name in results}
-        for step in own:
+                    self.holders[self.origins.get(step.tensor, step.tensor)] = moved
+        box = self._add(_op_box(copies, steps, self.views), *sources)
+        self.holders |= {self.origins[name]: box for name in results}
+        for step in steps:
             if step.role == "forward" or step.tensor in results:
-                key = produced[step.tensor if step.tensor in results else op.outputs[0].tensor]
-                holder[key] = chain(step, holder[key])
-        if op.layer and len(copies) > 1:
-            spans[op.layer[0]] = (spans.get(op.layer[0], (first,))[0], len(boxes) - 1, len(copies))
-        if len(boxes) >= _MOST_BOXES:
-            break
-    edges, gutter = _route(list(links), [box.kind not in ("op", "local") for box in boxes])
-    return Diagram(boxes, edges, list(spans.values()), gutter, sum(map(len, alike[drawn:])))
+                origin = self.origins[step.tensor if step.tensor in results else results[0]]
+                self.holders[origin] = self._add_step(step, self.holders[origin], step.tensor)
+        for name in results:
+            source = self.holders[self.origins[name]]
+            for step in self.moves.get(name, []):
+                later = self.layers.get(step.op)
+                if step.role == "redistribution" and op.layer and later and later[:2] == (op.layer[0], op.layer[1] + 1):
+                    source = self._add_step(step, source, "to the next layer")
+        return box
+
+    def _add_step(self, step: Step, source: int | None, subject: str) -> int:
+        if step.group is None:
+            return self._add(Box("local", step.kind, f"{subject}: local", None), source)
+        detail = f"{subject}: {size(step.bytes)}, ranks {members(self.plan, step)}"
+        return self._add(Box(step.role, collective(step), detail, self.views.of_group(step, step.tensor)), source)
+
+    def _add(self, box: Box, *sources: int | None) -> int:
+        self.links |= {(source, len(self.boxes)) for source in sources if source is not None}
+        self.boxes.append(box)
+        return len(self.boxes) - 1
 
 
 def _op_box(copies: list[PlannedOp], steps: list[Step], views: Views) -> Box:
@@ -93,7 +111,7 @@ def _op_box(copies: list[PlannedOp], steps: list[Step], views: Views) -> Box:
 
 def _route(links: list[tuple[int, int]], talks: list[bool]) -> tuple[list[tuple[str, bool]], int]:
     """Neighbours are joined straight down. Each other source takes a lane on the left, the shortest innermost."""
-    reach = dict(sorted(links))
+    reach = dict(links)  # they are sorted, so each source keeps its last target
     taken: list[list[tuple[int, int]]] = [[] for _ in range(_MOST_LANES)]
     lanes = {}
     for source in sorted(

@@ -12,7 +12,7 @@ from autoshard_cli.report.html.timeline import simulate
 from autoshard_cli.report.html.views import Views
 from autoshard_cli.report.summary import baselines, summary
 
-_MOST_PASSES = 5000
+_MOST_PASSES = 8000
 _TIMELINE_WIDTH = 1000
 
 
@@ -20,7 +20,6 @@ _TIMELINE_WIDTH = 1000
 class OperatorRow:
     cells: list[str]
     names: str  # of every operator that the row stands for, so that the filter finds them
-    view: int
 
 
 def render_plan_page(plan: Plan) -> str:
@@ -71,7 +70,8 @@ def _operators(plan: Plan, views: Views) -> tuple[list[OperatorRow], int]:
             figures.duration(op.forward_seconds + op.backward_seconds),
             figures.size(op.saved_bytes),
         ]
-        rows.append(OperatorRow(cells, " ".join(each.name for each in ops), views.of_slices(op, op.outputs[0], name)))
+        rows.append(OperatorRow(cells, " ".join(each.name for each in ops)))
+        views.of_slices(op, op.outputs[0], name)
         for use in op.inputs:
             if use.tensor in weights:
                 views.of_slices(op, use, use.tensor)
@@ -93,6 +93,6 @@ def _timeline(plan: Plan) -> dict[str, Any]:
         for group in fold(passes, lambda each: (each.backward, each.microbatch % 2))
     }
     part = "" if shown == schedule.microbatches else f", of the step's {schedule.microbatches:,}"
-    caption = f"{figures.counted(shown, 'microbatch', 'microbatches')}{part}, shaded in turn. Gaps are idle time."
+    caption = f"{figures.counted(shown, 'microbatch', 'microbatches')}{part}, shaded in turn; gaps are idle."
     ticks = [figures.duration(span * quarter / 4) for quarter in range(5)]
     return {"stages": len(times), "width": _TIMELINE_WIDTH, "paths": paths, "ticks": ticks, "caption": caption}

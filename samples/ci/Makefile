@@ -1,0 +1,24 @@
+# Keep a plan under review. `make plan` renews the committed plan.json; CI runs `make check`.
+AUTOSHARD ?= autoshard
+MODEL ?= ../mlp.yaml
+OPTIONS = $(MODEL) --config options.yaml
+BUDGET = --max-step-time 20ms --max-memory 8GiB
+
+.PHONY: plan check verify diff
+
+plan:
+	$(AUTOSHARD) plan $(OPTIONS) -o plan.json
+
+check:
+	$(AUTOSHARD) check $(OPTIONS) $(BUDGET) --against plan.json
+
+verify:
+	$(AUTOSHARD) verify $(OPTIONS) --plan plan.json
+
+# Exit code 1 only says that the plans differ.
+diff: build/new.json
+	@$(AUTOSHARD) diff plan.json $< --format markdown || test $$? = 1
+
+build/new.json build/report.html: $(MODEL) options.yaml
+	@mkdir -p build
+	@$(AUTOSHARD) plan $(OPTIONS) -o $@

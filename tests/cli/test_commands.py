@@ -1,0 +1,161 @@
+import io
+import json
+from pathlib import Path
+
+import pytest
+
+
+def tamper(path, change):
+    plan = json.loads(Path(path).read_text())
+    change(plan)
+    Path(path).write_text(json.dumps(plan))
+
+
+def test_a_plan_from_standard_input_is_that_from_the_file(autoshard, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(Path("lesson.yaml").read_bytes())))
+    done = autoshard("plan - --devices 8 --format json")
+    assert (done.code, done.err) == (0, "")
+    assert done.out == autoshard("plan lesson.yaml --format json").out
+    assert [op["strategy"] for op in done.json["ops"]] == [[[2, 1], [1, 4]], [[4, 2], [2, 1]]]
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("p.JSON", "{"), ("p.html", "<!DOCTYPE"), ("p.md", "## Plan"), ("p.txt", "Plan for")]
+)
+def test_the_suffix_picks_the_format(autoshard, name, start):
+    assert autoshard(f"plan lesson.yaml -o {name}").out == ""
+    assert Path(name).read_text().startswith(start)
+
+
+def test_when_nothing_fits_the_old_file_stays(autoshard):
+    Path("plan.json").write_text("old")
+    done = autoshard("plan lesson.yaml --memory 1KiB -o plan.json")
+    assert (done.code, done.out, Path("plan.json").read_text()) == (1, "", "old")
+    assert "The least that would" in done.err
+
+
+def test_scaling_agrees_with_single_plans(autoshard):
+    line = "plan chain.yaml --dim hidden=1024 --memory 20MiB --pipeline 1 --format json --devices"
+    rows = autoshard(line, "8,1,4").json["scaling"]
+    assert [(row["devices"], row["fits"]) for row in rows] == [(1, False), (4, True), (8, True)]
+    four, eight = (autoshard(line, count).json["cost"]["step_seconds"] for count in "48")
+    assert [row["step_seconds"] for row in rows] == [None, four, eight]
+    assert [row["efficiency"] for row in rows] == [None, 1, pytest.approx(four / eight / 2)]
+
+
+@pytest.mark.parametrize("form", ["table", "markdown", "html"])
+def test_scaling_in_every_format(autoshard, form):
+    done = autoshard(f"plan lesson.yaml --devices 4,8 --format {form}")
+    assert done.code == 0
+    assert all(text in done.out for text in ("Fewest that fit", "100%", "needs 8 devices"))
+
+
+def test_scaling_says_no_when_nothing_fits_and_refuses_what_no_count_allows(autoshard):
+    assert autoshard("plan lesson.yaml --devices 8,16 --memory 1KiB").code == 1
+    assert autoshard("plan lesson.yaml --devices 2,4").code == 2
+    assert autoshard("verify lesson.yaml --devices 8,16").code == 2
+
+
+def test_verify_runs_a_saved_plan_as_written(autoshard):
+    autoshard("plan lesson.yaml --devices 16 -o plan.json")
+    done = autoshard("verify lesson.yaml --plan plan.json")
+    assert (done.code, "16 simulated devices" in done.out, "WRONG" in done.out) == (0, True, False)
+    tamper("plan.json", lambda plan: plan["loss"].update(divisor=1))
+    done = autoshard("verify lesson.yaml --plan plan.json")
+    assert (done.code, "FAILED" in done.out, "WRONG" in done.out) == (1, True, True)
+    found = autoshard("verify lesson.yaml --plan plan.json --format json").json
+    assert (found["passed"], found["divergence"]["op"]) == (False, "second")
+
+
+def test_a_saved_plan_is_costed_afresh_or_refused(autoshard):
+    autoshard("plan chain.yaml --devices 4 --topology a100-sxm-80gb --recipe dp=4 -o plan.json")
+    saved = Path("plan.json").read_text()
+    assert autoshard("plan chain.yaml --plan plan.json --recipe dp=4 --format json").out == saved
+    other = autoshard("plan chain.yaml --plan plan.json --topology h100-sxm --format json").json
+    assert other["cost"]["step_seconds"] != json.loads(saved)["cost"]["step_seconds"]
+    assert autoshard("plan chain.yaml --plan plan.json --memory 1KiB").code == 1
+    for arguments in ("--devices 8", "--zero 3", "--set beta=1", "--dim depth=2"):
+        assert autoshard(f"plan chain.yaml --plan plan.json {arguments}").code == 2
+    assert autoshard("verify chain.yaml --plan plan.json --dim batch=32").code == 2
+
+
+def test_check_budgets(autoshard):
+    cost = autoshard("plan lesson.yaml --format json").json["cost"]
+    seconds, memory = cost["step_seconds"], cost["memory_bytes"]
+    assert autoshard(f"check lesson.yaml --max-step-time {seconds * 1001:f}ms --max-memory {memory}").code == 0
+    for budget, failed in [
+        (f"--max-step-time {seconds * 999:f}ms", "step time"),
+        (f"--max-memory {memory - 1}", "memory"),
+        ("--memory 1KiB", "fits"),
+    ]:
+        done = autoshard(f"check lesson.yaml {budget} --format json")
+        assert (done.code, [each["check"] for each in done.json["checks"] if not each["passed"]]) == (1, [failed])
+    assert autoshard("check lesson.yaml --max-step-time soon").code == 2
+
+
+def test_check_reports_drift_whatever_the_rank(autoshard):
+    autoshard("plan lesson.yaml --rank 5 -o plan.json")
+    assert autoshard("check lesson.yaml --against plan.json --rank 2 --memory 1GiB").code == 0
+    Path("lesson.yaml").write_text(Path("lesson.yaml").read_text().replace("((4, 2), (2, 1))", "((2, 4), (4, 1))"))
+    done = autoshard("check lesson.yaml --against plan.json")
+    assert done.code == 1
+    assert all(text in done.out for text in ("((4,2), (2,1))", "((2,4), (4,1))", "AllToAll", "step time"))
+
+
+def test_check_takes_the_cluster_of_the_committed_plan(autoshard):
+    autoshard("plan lesson.yaml --devices 16 --topology a100-sxm-80gb -o plan.json")
+    assert autoshard("check lesson.yaml --against plan.json").code == 0
+    assert autoshard("check lesson.yaml --against plan.json --topology h100-sxm").code == 1
+
+
+def test_diff(autoshard):
+    autoshard("plan chain.yaml --devices 4 --recipe dp=4 -o old.json")
+    autoshard("plan chain.yaml --devices 4 --recipe dp=4 --rank 3 -o same.json")
+    autoshard("plan chain.yaml --devices 4 --recipe dp=2,pp=2 -o new.json")
+    assert autoshard("diff old.json same.json").code == 0
+    done = autoshard("diff old.json new.json --format json")
+    assert (done.code, done.json["differ"]) == (1, True)
+    assert "layers.1.mix" in [change["name"] for change in done.json["strategies"]]
+    assert "| Operator | Old | New |" in autoshard("diff old.json new.json --format markdown").out
+    assert autoshard("diff old.json chain.yaml").code == 2
+
+
+def test_explain(autoshard):
+    found = autoshard("explain lesson.yaml --op first --format json").json
+    weight = found["tensors"][1]["holdings"]
+    assert weight == [{"slice": [[0, 32], [32 * i, 32 * i + 32]], "ranks": [i, i + 4]} for i in range(4)]
+    assert found["alternatives"]
+    text = autoshard("explain lesson.yaml --op first").out
+    assert all(part in text for part in ("m k+, k+ n -> m n", "[0:32, 96:128]", "Alternatives", "forward compute"))
+    assert "final" in autoshard("explain chain.yaml --devices 2 --search-trace").out
+    assert "Did you mean 'first'?" in autoshard("explain lesson.yaml --op frist").err
+    assert autoshard("explain lesson.yaml").code == 2
+
+
+def test_an_imported_graph_gives_the_same_plan(autoshard):
+    assert autoshard("import chain.yaml --dim batch=8 -o graph.yaml").code == 0
+    autoshard("plan chain.yaml --dim batch=8 --devices 2 -o plan.json")
+    assert autoshard("check graph.yaml --against plan.json").code == 0
+
+
+def test_export_refuses_a_wrong_target(autoshard):
+    assert "Did you mean 'torch'?" in autoshard("export chain.yaml --to pytorch").err
+    assert "contradicts" in autoshard("export chain.yaml --to jax --target torch").err
+
+
+def test_reference(autoshard):
+    assert "m k+, k+ n -> m n" in autoshard("ops").out
+    assert "transpose_b" in autoshard("ops matmul").out
+    assert "Did you mean 'MatMul'" in autoshard("ops MatMull").err
+    presets = {each["name"]: each for each in autoshard("topologies --format json").json["presets"]}
+    assert presets["h100-sxm"]["device"]["memory"] == 80 * 2**30
+    assert "h100-sxm" in autoshard("topologies").out
+
+
+@pytest.mark.parametrize(
+    ("kind", "key"), [("graph", "blocks"), ("topology", "levels"), ("options", "cost-model"), ("plan", "comm")]
+)
+def test_schemas(autoshard, kind, key):
+    schema = autoshard(f"schema {kind}").json
+    assert key in schema["properties"]
+    assert schema["additionalProperties"] is False

@@ -1,0 +1,36 @@
+from itertools import pairwise
+
+import pytest
+
+from autoshard_cli.report.html.diagram import draw_diagram
+from autoshard_cli.report.html.timeline import simulate
+from autoshard_cli.report.html.views import Views
+
+
+@pytest.mark.parametrize(("stages", "interleave", "passes"), [(1, 1, 3), (4, 1, 8), (4, 1, 2), (4, 2, 8), (3, 4, 6)])
+def test_the_timeline_has_the_published_bubble(stages, interleave, passes):
+    # Narayanan et al. 2021, "Efficient Large-Scale Language Model Training on GPU Clusters", section 2.2.
+    found = simulate([(1, 2)] * stages, interleave, passes)
+    assert max(each.end for each in found) == pytest.approx(3 * passes + 3 * (stages - 1) / interleave)
+
+
+@pytest.mark.parametrize(("interleave", "passes"), [(1, 5), (2, 1), (2, 5), (3, 6)])
+def test_every_pass_runs_once_and_none_overlap(interleave, passes):
+    found = simulate([(1, 2), (3, 5), (2, 1)], interleave, passes)
+    for stage in range(3):
+        own = [each for each in found if each.stage == stage]
+        assert len(own) == 2 * interleave * passes
+        assert all(before.end <= after.start for before, after in pairwise(own))
+
+
+def test_communication_lies_on_the_edges(lesson):
+    diagram = draw_diagram(lesson, Views())
+    assert [box.title for box in diagram.boxes] == ["first", "AllToAll", "second", "AllReduce"]
+    assert [talks for _, talks in diagram.edges] == [True] * 3
+
+
+def test_a_run_of_layers_is_drawn_once(pipelined):
+    diagram = draw_diagram(pipelined, Views())
+    [(first, last, copies)] = diagram.runs
+    inside = [box.title for box in diagram.boxes[first : last + 1] if box.kind == "op"]
+    assert (inside, copies) == ([f"layers.{{0-11}}.{name}" for name in ("up", "act", "down", "sum")], 12)

@@ -1,0 +1,73 @@
+"""Every command in the README and the manual runs, page by page and in order, in a copy of the tree.
+
+`autoshard` lines run in this process; `# exits N` after one says what it should return. Any other line must be listed
+in `ELSEWHERE`, which says what runs it.
+"""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from autoshard_cli.cli.main import run
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+ELSEWHERE = {
+    r"make \S+$": ".ci/run",
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "console")).replace("\\\n", " ").splitlines()
+    return [line.removeprefix("$ ") for line in lines if line.startswith("$ ")]
+
+
+def name(page):
+    return str(page.relative_to(ROOT))
+
+
+@pytest.fixture
+def tree(tmp_path, monkeypatch):
+    for folder in ("samples", "configs"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=name)
+def test_commands(page, tree, capsys):
+    for line in commands(page):
+        if any(re.match(pattern, line.partition("#")[0].strip()) for pattern in ELSEWHERE):
+            continue
+        words = shlex.split(line, comments=True)
+        expected = int(found[1]) if (found := re.search(r"# exits (\d)", line)) else 0
+        assert "autoshard" in words, f"nothing runs `{line}`"
+        if words[0] == "autoshard" and {"|", "<", ">", ">>", "&&"}.isdisjoint(words):
+            code, errors = run(words[1:]), capsys.readouterr().err
+        else:
+            done = subprocess.run(["bash", "-o", "pipefail", "-c", line], capture_output=True, text=True)
+            code, errors = done.returncode, done.stderr
+        assert code == expected, f"{line}\n{errors}"
+
+
+def test_the_python_example(tree, capsys):
+    [example] = blocks(ROOT / "docs/python-api.md", "python")
+    exec(example, {})
+    assert "layers.0.up" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
