@@ -18,6 +18,8 @@ from autoshard_cli.readers.yaml_tree import Place, parse_yaml
 
 Model = TypeVar("Model", bound=BaseModel)
 
+_MOST_FAULTS_READ = 400_000  # describing more takes gigabytes
+
 
 class Document:
     """Collects the problems of one file, so that one run reports them all."""
@@ -81,7 +83,10 @@ class Document:
             try:
                 return model.model_validate(data)
             except ValidationError as error:
-                found = complaints(error, model, data)
+                if error.error_count() > _MOST_FAULTS_READ:
+                    cause = f"{error.error_count():,} values are wrong"
+                    raise InputError(cause, "Is this the right kind of file?", Location(self.file)) from None
+                found = list(complaints(error, model, data))
             except RecursionError:
                 raise self._too_deep() from None
             copied: dict[int, Any] = {}

@@ -9,7 +9,7 @@ from typing import Any
 from autoshard_cli.errors import InputError, did_you_mean
 from autoshard_cli.readers import limits
 
-_NUMBER = r"[0-9]+(?:_[0-9]+)*(?:\.[0-9]*)?(?:[eE][-+]?[0-9]{1,2})?"
+_NUMBER = r"(?:(?:0|[1-9][0-9]*(?:_[0-9]+)*)(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?"
 _LETTER = r"[^\s*/%+\-()]"
 _TOKEN = re.compile(rf"({_NUMBER})(?!{_LETTER})|({_LETTER}+)|(\*\*|//|\S)")
 _LARGEST_BITS = 1000
@@ -56,6 +56,10 @@ class _Evaluator:
             return Fraction(number)
         if name in self.dims:
             return Fraction(self.dims[name])
+        if name[:1].isdigit():
+            raise InputError(
+                f"{name!r} is not a number", "Write it like 1024 or 1_024: no commas, leading zeros or units."
+            )
         if name:
             fix = did_you_mean(name, self.dims) or "Give it a size under 'dims'."
             raise InputError(f"no dimension is named {name!r}", fix)

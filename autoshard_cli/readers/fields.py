@@ -35,8 +35,10 @@ def parsed_by(parse: Callable[[Any], Any]) -> PlainValidator:
 
 def _scalar(parse: Callable[[Any], Any]) -> PlainValidator:
     def checked(value: Any) -> Any:
-        if type(value) not in (str, int, float):
+        if isinstance(value, bool):
             raise PydanticKnownError("string_type")
+        if not isinstance(value, str | int | float):
+            raise PydanticKnownError("float_type")
         return parse(value)
 
     return parsed_by(checked)
@@ -48,6 +50,17 @@ def _listed(value: Any) -> Any:
 
 def _size(value: str | int | float) -> int | str:
     return value if isinstance(value, int) else str(value)
+
+
+def _unless_bare(parse: Callable[[Any], float], is_plausible: Callable[[float], bool], example: str) -> PlainValidator:
+    """`memory: 80` and `latency: 5` are not meant as bytes and seconds."""
+
+    def checked(value: Any) -> Any:
+        if not isinstance(value, str) and not is_plausible(parse(value)):
+            raise InputError(f"{value!r} needs a unit", f"Write it like '{example}'.")
+        return parse(value)
+
+    return _scalar(checked)
 
 
 def _not_boolean(value: Any) -> Any:
@@ -74,6 +87,8 @@ Count = Annotated[int, Field(ge=0, le=limits.DIMENSION), NUMBER]
 Expression = Annotated[int | str, _scalar(_size), _examples(1024, "4 * hidden")]
 Size = Annotated[int, _scalar(units.parse_size), _examples("80 GiB")]
 Duration = Annotated[float, _scalar(units.parse_duration), _examples("5 us")]
+Memory = Annotated[int, _unless_bare(units.parse_size, lambda size: size > 1024, "80 GiB"), _examples("80 GiB")]
+Latency = Annotated[float, _unless_bare(units.parse_duration, lambda time: time < 0.1, "5 us"), _examples("5 us")]
 Flops = Annotated[float, _scalar(units.parse_flops), _examples("989 TFLOP/s")]
 ByteRate = Annotated[float, _scalar(units.parse_byte_rate), _examples("3350 GB/s")]
 LinkRate = Annotated[float, _scalar(units.parse_link_rate), _examples("450 GB/s", "400 Gb/s")]

@@ -77,7 +77,7 @@ class Expansion:
         if reference in copy.arguments:
             return copy.arguments[reference]
         path, slot = reference, 0
-        if copy.path + path not in self._made and (numbered := re.fullmatch(r"(.+):([0-9]{1,9})", reference)):
+        if copy.path + path not in self._made and (numbered := re.fullmatch(r"(?s)(.+):([0-9]{1,9})", reference)):
             path, slot = numbered[1], int(numbered[2])
         owner = copy.scope.owner(reference)
         made = self._made.get(copy.path + path) if owner else None
@@ -134,6 +134,9 @@ class Expansion:
             for shape in rule.output_shapes:
                 limits.check_shape(shape)
             self._rules.add(rule)
+        if len(self.builder.tensors) > limits.TENSORS:
+            self.document.report(f"the graph is past the limit of {limits.TENSORS:,} tensors", None, checked.where)
+            self.document.raise_problems()
         if checked.dim_names and len(checked.dim_names) != (rank := len(rule.outputs[0])):
             raise InputError(f"operator {step.name!r}: {len(checked.dim_names)} names for {rank} dimensions")
         return outputs

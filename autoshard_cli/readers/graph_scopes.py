@@ -65,7 +65,7 @@ class CheckedScope:
 
 def _stems(reference: str) -> Iterator[str]:
     yield reference
-    for mark in reversed(list(re.finditer(r"\.|:(?=[0-9]+$)", reference))):
+    for mark in reversed(list(re.finditer(r"\.|:(?=[0-9]+\Z)", reference))):
         yield reference[: mark.start()]
 
 
@@ -183,6 +183,8 @@ class ScopeChecker:
         if isinstance(value, dict) or depth > limits.RANK:
             raise InputError(f"attribute {key!r} must be a number, text, or a list of them")
         if isinstance(value, list):
+            if key == "shape":
+                limits.check_shape([1] * len(value))
             return [self._attribute(each, definition, key, depth + 1) for each in value]
         kind = definition.kinds.get(key)
         is_numeric = kind and kind.read not in _NOT_NUMBERS and not isinstance(kind.default, str)

@@ -16,6 +16,7 @@ class FileLimits:
 
 FILE = FileLimits()
 OPERATORS = 1_000_000  # with blocks expanded; parameters and copies of blocks have the same limit
+TENSORS = 2_000_000
 OPERANDS = 16_000_000  # inputs and attribute values, with blocks expanded
 CONFIG_LAYERS = 10_000
 BLOCK_NESTING = 32

@@ -7,12 +7,12 @@ from pydantic import Field, create_model
 
 from autoshard_cli.cluster.tuning import Tuning
 from autoshard_cli.readers import limits
-from autoshard_cli.readers.fields import NUMBER, ByteRate, Duration, Flops, LinkRate, Name, Section, Size
+from autoshard_cli.readers.fields import NUMBER, ByteRate, Flops, Latency, LinkRate, Memory, Name, Section
 
 _TUNING_BY_LAST_WORD: dict[str, Any] = {
     "efficiency": Annotated[float, Field(ge=1e-6, le=1), NUMBER],
     "overlap": Annotated[float, Field(ge=0, le=1), NUMBER],
-    "seconds": Duration,
+    "seconds": Latency,
 }
 
 
@@ -28,7 +28,7 @@ TuningEntry = create_model(
 
 class DeviceEntry(Section):
     name: Name | None = None
-    memory: Size = Field(description="Of one device. GB is 10^9 bytes and GiB is 2^30.")
+    memory: Memory = Field(description="Of one device. GB is 10^9 bytes and GiB is 2^30.")
     memory_bandwidth: ByteRate
     flops: dict[str, Flops] = Field(min_length=1, description="The dense peak for each float type.")
 
@@ -39,7 +39,7 @@ class LevelEntry(Section):
         description="How many units of the level below it joins. The last level may be 'auto', to grow to --devices."
     )
     bandwidth: LinkRate = Field(description="Per device and one way. GB/s is bytes and Gb/s is bits.")
-    latency: Duration
+    latency: Latency
 
 
 class TopologyFile(Section):

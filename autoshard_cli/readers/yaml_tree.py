@@ -37,7 +37,9 @@ _FIXES = {
 
 @lru_cache(maxsize=4096)
 def plain_value(text: str) -> Any:
-    """What unquoted text stands for. Numbers are decimal, unlike YAML 1.1's: 010 is ten and 1e9 is a number."""
+    """What unquoted text stands for. Unlike in YAML 1.1, 1e9 is a number, and 010 and 1:30 are text."""
+    if re.match(r"[-+]?0[0-9_]", text):
+        return text
     if _INTEGER.fullmatch(text):
         return int(text)
     return float(text) if len(text) < 100 and _REAL.fullmatch(text) else _WORDS.get(text.lower(), text)
