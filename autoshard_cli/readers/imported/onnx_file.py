@@ -45,9 +45,9 @@ def read_onnx(path: Path, dims: Mapping[str, int], dtype: str | None) -> Graph:
             name, own = info.name, dtype_of(info.type.tensor_type.elem_type)
             shape = tuple(map(dimensions.size, shapes[name]))
             if name in weights:
-                program.values[name] = program.weight(name, shape, own, not roles.is_buffer(name))
+                program.values[name] = program.stored.weight(name, shape, own, not roles.is_buffer(name))
             else:
-                attrs = {"dim_names": tuple(map(dimensions.name, shapes[name]))}
+                attrs = {"dim_names": dimensions.dim_names(shapes[name])}
                 program.values[name] = draft.leaf(INPUT, name, shape, own, attrs=attrs, is_data=True)
         if weights:
             data = ", ".join(name for name in shapes if name not in weights)
@@ -57,7 +57,7 @@ def read_onnx(path: Path, dims: Mapping[str, int], dtype: str | None) -> Graph:
 
 def _load(path: Path) -> Any:
     import onnx
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
     from onnx import inliner
 
     try:

@@ -20,7 +20,7 @@ from autoshard_cli.readers.imported.archive import Archive, read_archive
 from autoshard_cli.readers.imported.aten.program import Program, dtype_of, extents, tensor_names
 from autoshard_cli.readers.imported.faults import reading
 from autoshard_cli.readers.imported.lowering.assembly import Imported, assemble
-from autoshard_cli.readers.imported.lowering.constants import constant
+from autoshard_cli.readers.imported.lowering.constants import INLINED, constant
 from autoshard_cli.readers.imported.lowering.draft import INPUT, PARAMETER, Draft, Value
 from autoshard_cli.readers.imported.symbols import Dimensions
 
@@ -41,25 +41,24 @@ def import_pt2(path: Path, dims: Mapping[str, int], dtype: str | None) -> Import
         inputs = [name for kind, spec in specs if kind == "user_input" for name in tensor_names(spec["arg"])]
         stored = [(kind, spec["arg"]["name"], spec[f"{kind}_name"]) for kind, spec in specs if kind in _STORED]
 
+        outputs = [pair for spec in signature["output_specs"] for pair in spec.items()]
+        if any(kind.startswith("gradient_to") for kind, _ in outputs):
+            raise InputError("the program holds its backward pass too", "Export only the forward pass.")
+        returned = [name for kind, spec in outputs if kind in _RESULTS for name in tensor_names(spec["arg"])]
+
         dimensions = Dimensions({name: extents(metas[name]) for name in inputs}, dims)
         _check_ranges(dimensions, archive.program["range_constraints"])
         weights = [metas[node] for kind, node, _ in stored if kind == "parameter"]
         draft = Draft(
             dtype or _main_dtype([*weights, *(metas[name] for name in inputs)], dimensions), dtype is not None
         )
-        program = Program(graph, draft, dimensions, {})
+        program = Program(graph, draft, dimensions, {}, returned)
         values = program.tensors.values
         for name in inputs:
-            attrs = {"dim_names": tuple(map(dimensions.name, extents(metas[name])))}
+            attrs = {"dim_names": dimensions.dim_names(extents(metas[name]))}
             values[name] = draft.leaf(INPUT, name, *program.declared(name), attrs=attrs, is_data=True, node=name)
         values.update(_stored_values(archive, program, stored))
-        program.run()
-
-        outputs = [pair for spec in signature["output_specs"] for pair in spec.items()]
-        if any(kind.startswith("gradient_to") for kind, _ in outputs):
-            raise InputError("the program holds its backward pass too", "Export only the forward pass.")
-        returned = [name for kind, spec in outputs if kind in _RESULTS for name in tensor_names(spec["arg"])]
-        return assemble(draft, path.stem, list(map(program.tensors.read, returned)), dimensions.by_name)
+        return assemble(draft, path.stem, program.run(), dimensions.by_name)
 
 
 def _check_ranges(dimensions: Dimensions, ranges: Mapping[str, Any]) -> None:
@@ -86,20 +85,21 @@ def _stored_values(archive: Archive, program: Program, stored: list[tuple[str, s
     # An export with every parameter frozen was made for inference, and says nothing about training.
     has_trained = any(metas[node]["requires_grad"] for kind, node, _ in stored if kind == "parameter")
     values: dict[str, Value] = {}
-    by_place: dict[object, Value] = {}
+    by_place: dict[object, list[Value]] = {}
     for kind, node, name in sorted(stored, key=lambda each: each[1] not in program.used):
         meta, (shape, dtype) = metas[node], program.declared(node)
         layout = (shape, dtype, repr(meta["strides"]), repr(meta["storage_offset"]), kind)
         place = (archive.storages.get(name), layout)
-        # Meta tensors have no storage to compare, so there an unused twin of a used weight is its other name.
-        if place in by_place and (name in archive.storages or node not in program.used):
-            values[node] = by_place[place]
+        alike = by_place.setdefault(place, [])
+        # Meta tensors have no storage to compare. There, an unused weight is another name of its only used twin.
+        if len(alike) == 1 and (name in archive.storages or node not in program.used):
+            values[node] = alike[0]
         elif kind == "tensor_constant" and (array := _array(archive.constants.get(name), meta, shape)) is not None:
             values[node] = constant(draft, array, dtype, name)
         else:
             is_learned = kind == "parameter" and is_float(dtype) and (meta["requires_grad"] or not has_trained)
             values[node] = draft.leaf(PARAMETER, name, shape, dtype, is_learned=bool(is_learned), node=node)
-            by_place[place] = values[node]
+            alike += [values[node]] if name in archive.storages or node in program.used else []
     return values
 
 
@@ -108,7 +108,7 @@ def _array(data: bytes | None, meta: Any, shape: tuple[int, ...]) -> Any:
     dtype = dtype_of(meta)
     strides = [each.get("as_int") for each in meta["strides"]]
     is_plain = all(step == prod(shape[at + 1 :]) or shape[at] == 1 for at, step in enumerate(strides))
-    if data is None or not is_plain or dtype in ("bfloat16", "float8"):
+    if data is None or not is_plain or prod(shape) > INLINED or dtype in ("bfloat16", "float8"):
         return None
     array = np.frombuffer(data, np.dtype(dtype).newbyteorder("<"))
     return array.reshape(shape) if array.size == prod(shape) else None

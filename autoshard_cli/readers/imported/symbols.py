@@ -9,6 +9,7 @@ from functools import reduce
 from typing import Any
 
 from autoshard_cli.errors import InputError, Problem, did_you_mean
+from autoshard_cli.readers.imported.converters import Converters
 
 FRIENDLY_NAMES = ("batch", "seq")  # by position
 MAX_EXPRESSION_LENGTH = 4000
@@ -25,9 +26,8 @@ def _power(base: Any, exponent: Any) -> Any:
 
 
 # Under the names that SymPy and torch.utils._sympy print.
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    name: function
-    for names, function in {
+_FUNCTIONS = Converters(
+    {
         "Integer TruncToInt": int,
         "Float ToFloat": float,
         "Rational": Fraction,
@@ -56,17 +56,12 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
         "And": lambda *terms: reduce(operator.and_, terms),
         "Or": lambda *terms: reduce(operator.or_, terms),
         "Not": operator.not_,
-    }.items()
-    for name in names.split()
-}
+    }
+)
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: _power, ast.USub: operator.neg,
 }  # fmt: skip
-
-
-class UnknownSymbolError(InputError):
-    """A size that no input's shape determines."""
 
 
 def _parse(text: str) -> ast.expr | None:
@@ -102,7 +97,7 @@ def evaluate(text: str, values: Mapping[str, int]) -> Any:
     def walk(node: ast.expr | None) -> Any:
         if node and (name := _symbol(node)):
             if name not in values:
-                raise UnknownSymbolError(
+                raise InputError(
                     f"the size {name!r} depends on the data, so it cannot be planned",
                     "Replace boolean indexing, nonzero() or item() by an operation of fixed shape, such as a mask.",
                 )
@@ -134,6 +129,7 @@ class Dimensions:
     """The symbols in the inputs' shapes, with the values that `--dim` gives them."""
 
     def __init__(self, inputs: Mapping[str, Sequence[Extent]], given: Mapping[str, int]) -> None:
+        self.first = list(next(iter(inputs.values()), ()))
         self.places: dict[str, str] = {}
         by_position: dict[int, set[str]] = {}
         for name, shape in inputs.items():
@@ -147,7 +143,7 @@ class Dimensions:
             if len(unnamed) == 1 and friendly not in self.places:
                 self.names[unnamed[0]] = friendly
         self.values = {s: given[key] for s, name in self.names.items() for key in (s, name) if key in given}
-        problems = [*self._unusable(given, next(iter(inputs.values()), ())), *self._unbound()]
+        problems = [*self._unusable(given), *self._unbound()]
         if problems:
             raise InputError.of(problems)
 
@@ -158,14 +154,16 @@ class Dimensions:
     def size(self, extent: Extent) -> int:
         return int(evaluate(extent, self.values) if isinstance(extent, str) else extent)
 
-    def name(self, extent: Extent) -> str | None:
-        if not isinstance(extent, str):
-            return None
-        tree = _parse(extent)
-        return self.names.get((tree and _symbol(tree)) or extent)
+    def dim_names(self, shape: Sequence[Extent]) -> tuple[str | None, ...]:
+        """Of an input. A fixed first dimension is the batch if it is the first input's, and no other of that one's."""
+        texts = [extent if isinstance(extent, str) else "" for extent in shape]
+        names = [self.names.get(((tree := _parse(text)) and _symbol(tree)) or text) for text in texts]
+        if shape and list(shape[:1]) == self.first[:1] and self.first.count(shape[0]) == 1:
+            names[0] = names[0] or ("batch" if isinstance(shape[0], int) else None)
+        return tuple(names)
 
-    def _unusable(self, given: Mapping[str, int], first_shape: Sequence[Extent]) -> list[Problem]:
-        fixed = {name: size for name, size in zip(FRIENDLY_NAMES, first_shape, strict=False) if isinstance(size, int)}
+    def _unusable(self, given: Mapping[str, int]) -> list[Problem]:
+        fixed = {name: size for name, size in zip(FRIENDLY_NAMES, self.first, strict=False) if isinstance(size, int)}
         problems = []
         for name, value in given.items():
             flag = f"--dim {name}={value}"

@@ -158,6 +158,7 @@ ARITHMETIC = Converters(
         "full full_like new_full scalar_tensor": lambda out, *given: full(out.draft, out.shape, given[-1], out.dtype),
         "rand rand_like": lambda out, *_: ew.uniform(out.draft, out.shape),
         "randn randn_like": lambda out, *_: ew.normal(out.draft, out.shape),
+        "bernoulli": lambda out, x, p=None: binary("Less", ew.uniform(out.draft, out.shape), x if p is None else p),
         "arange": lambda out, end: arange(out.draft, out.shape[0], dtype=out.dtype),
         "arange.start arange.start_step": lambda out, start, end, step=1: arange(
             out.draft, out.shape[0], start, step, out.dtype

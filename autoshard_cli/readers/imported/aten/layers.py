@@ -12,8 +12,10 @@ from autoshard_cli.readers.imported.lowering.constants import full
 from autoshard_cli.readers.imported.lowering.draft import Value
 from autoshard_cli.readers.imported.lowering.experts import grouped_matmul
 from autoshard_cli.readers.imported.lowering.indexing import negative_log_likelihood
+from autoshard_cli.readers.imported.lowering.recurrent import recur, stacked_states, states_at
+from autoshard_cli.readers.imported.lowering.slices import concat
 from autoshard_cli.readers.imported.lowering.spatial import Sliding
-from autoshard_cli.readers.imported.lowering.views import reshape, unsqueeze
+from autoshard_cli.readers.imported.lowering.views import reshape, swap, unsqueeze
 
 _REDUCTIONS = ("none", "mean", "sum")
 _CUBIC = -0.75
@@ -115,8 +117,8 @@ def _upsample(mode: str, is_centred: bool) -> Converter:
     def convert(out: Out, x: Value, size: Any, *rest: Any) -> Value:
         """`rest` is align_corners unless the mode is "floor", then a list of scales or one for each dimension."""
         aligns, scales = (False, rest) if mode == "floor" else (rest[0], rest[1:])
-        scales = [*(scales[0] if scales and isinstance(scales[0], list) else scales), *[None] * x.rank]
-        for axis, scale in zip(range(2, x.rank), scales, strict=False):
+        listed = scales[0] if scales and isinstance(scales[0], list) else scales
+        for axis, scale in zip(range(2, x.rank), [*listed, *[None] * x.rank], strict=False):
             old, new = x.shape[axis], out.shape[axis]
             step = (old - 1) / max(new - 1, 1) if aligns else 1 / scale if scale and old != new else old / new
             start = 0 if aligns or not is_centred else step / 2 - 0.5 * (mode != "floor")
@@ -129,9 +131,9 @@ def _upsample(mode: str, is_centred: bool) -> Converter:
 def _batch_norm(
     out: Out, x: Value, weight: Value | None, bias: Value | None, mean: Value | None, variance: Value | None,
     training: bool, momentum: float, eps: float, *_: Any,
-) -> list[Value | None]:  # fmt: skip
+) -> Value:  # fmt: skip
     moving = [each for each in (mean, variance) if each]
-    return [spatial.batch_norm(x, weight, bias, moving, training or not moving, eps)]
+    return spatial.batch_norm(x, weight, bias, moving, training or not moving, eps, momentum)
 
 
 def _instance_norm(
@@ -140,7 +142,7 @@ def _instance_norm(
 ) -> Value:  # fmt: skip
     if own_statistics:
         return spatial.group_norm(x, x.shape[1], weight, bias, eps)
-    return spatial.batch_norm(x, weight, bias, [mean, variance], False, eps)
+    return spatial.batch_norm(x, weight, bias, [mean, variance], False, eps, momentum)
 
 
 def _weight_norm(out: Out, v: Value, g: Value, dim: int = 0) -> Value:
@@ -170,8 +172,29 @@ def _logistic_loss(
     return _loss(ew.multiply(ew.binary("SigmoidCrossEntropyWithLogits", x, target), weight or 1), reduction)
 
 
+def _recurrent(cell: str) -> Converter:
+    def convert(
+        out: Out, x: Value, first: Value | list[Value], weights: list[Value], has_biases: bool, layers: int,
+        rate: float, train: bool, is_two_way: bool, is_batch_first: bool,
+    ) -> list[Value]:  # fmt: skip
+        sides, each = 1 + is_two_way, 4 if has_biases else 2
+        require(len(weights) == layers * sides * each, "a projected state has no rule")
+        x = swap(x, 0, 1) if is_batch_first else x
+        runs: list[list[Value]] = []
+        for layer in range(layers):
+            x = ew.dropout(x, rate, train and layer > 0)
+            for at in range(layer * sides, (layer + 1) * sides):
+                own, states = weights[at * each : (at + 1) * each], first if isinstance(first, list) else [first]
+                runs.append(recur(cell, x, own[:2], own[2:], states_at(states, at), at % sides == 1))
+            x = concat([run[0] for run in runs[-sides:]], 2)
+        return [swap(x, 0, 1) if is_batch_first else x, *stacked_states(runs)]
+
+    return convert
+
+
 LAYERS = Converters(
     {
+        **{f"{name}.input": _recurrent(name.removeprefix("rnn_")) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
         **{f"max_pool{n}d max_pool{n}d_with_indices": _max_pool(n) for n in (1, 2, 3)},
         **{f"avg_pool{n}d": _average_pool(n) for n in (1, 2, 3)},
         **{f"adaptive_avg_pool{n}d _adaptive_avg_pool{n}d": _adaptive("AvgPool", n) for n in (1, 2, 3)},

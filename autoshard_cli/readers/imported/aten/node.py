@@ -11,6 +11,7 @@ class Out:
     """The results that the file declares. Whatever a converter returns is checked against them, and cast to them."""
 
     draft: Draft
+    key: str  # the name that the converter is listed under
     results: list[tuple[Shape, str]]
 
     @property

@@ -9,11 +9,12 @@ from autoshard_cli.ops.call import require
 from autoshard_cli.ops.dtypes import is_float
 from autoshard_cli.ops.rule import Shape
 from autoshard_cli.readers.imported.aten.arithmetic import ARITHMETIC
+from autoshard_cli.readers.imported.aten.complex_pairs import OF_COMPLEX, TO_COMPLEX
 from autoshard_cli.readers.imported.aten.layers import LAYERS, PRODUCTS
 from autoshard_cli.readers.imported.aten.node import Out
 from autoshard_cli.readers.imported.aten.shapes import RESHAPES, SHAPES
 from autoshard_cli.readers.imported.aten.writes import WRITE_BACK, Tensors, View, is_view
-from autoshard_cli.readers.imported.converters import keep_whole, refuse_control_flow
+from autoshard_cli.readers.imported.converters import Converter, keep_whole, refuse_control_flow
 from autoshard_cli.readers.imported.lowering.draft import Draft, Value
 from autoshard_cli.readers.imported.lowering.elementwise import cast, stop_gradient
 from autoshard_cli.readers.imported.symbols import Dimensions, Extent, evaluate
@@ -24,8 +25,9 @@ CONVERTERS = ARITHMETIC | SHAPES | PRODUCTS | LAYERS
 DTYPES = {
     1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 6: "float16", 7: "float32", 8: "float64", 12: "bool",
     13: "bfloat16", 28: "int16", 29: "float8", 30: "float8", 31: "float8", 32: "float8", 33: "float8", 34: "int32",
-    35: "int64",
+    35: "int64", 9: "float16", 10: "float32", 11: "float64",
 }  # fmt: skip
+_COMPLEX = (9, 10, 11)
 _KEYWORD = 2
 _PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _WRAPPERS = {"wrap_with_set_grad_enabled", "wrap_with_autocast", "tag_activation_checkpoint", "invoke_subgraph"}
@@ -33,13 +35,12 @@ _MODULE = re.compile(r"(?:^|;)[^,;]*,([^,;]*),[^;]*$")
 
 
 def extents(meta: Any) -> list[Extent]:
-    return [int(size["as_int"]) if "as_int" in size else str(size["as_expr"]["expr_str"]) for size in meta["sizes"]]
+    sizes: list[Any] = [*meta["sizes"], {"as_int": 2}] if meta["dtype"] in _COMPLEX else meta["sizes"]
+    return [int(size["as_int"]) if "as_int" in size else str(size["as_expr"]["expr_str"]) for size in sizes]
 
 
 def dtype_of(meta: Any) -> str:
-    if meta["dtype"] not in DTYPES:
-        kind = "complex tensors" if meta["dtype"] in (9, 10, 11) else f"tensors of scalar type {meta['dtype']}"
-        raise InputError(f"{kind} cannot be planned", "Express them with real tensors.")
+    require(meta["dtype"] in DTYPES, f"tensors of scalar type {meta['dtype']} cannot be planned")
     return DTYPES[meta["dtype"]]
 
 
@@ -56,22 +57,26 @@ def _tensors(argument: Any) -> list[Value]:
 
 
 class Program:
-    def __init__(self, graph: Any, draft: Draft, dimensions: Dimensions, values: Mapping[str, Value]) -> None:
+    def __init__(
+        self, graph: Any, draft: Draft, dimensions: Dimensions, values: Mapping[str, Value], results: list[str]
+    ) -> None:
         self.graph, self.draft, self.dimensions = graph, draft, dimensions
         self.tensors = Tensors(values)
-        self.used = {
+        self.results = results
+        self.used = set(results) | {
             name
-            for argument in (*graph["outputs"], *(each["arg"] for node in graph["nodes"] for each in node["inputs"]))
+            for argument in (each["arg"] for node in graph["nodes"] for each in node["inputs"])
             for each in argument.get("as_optional_tensors", [argument])
             for name in tensor_names(each)
         }
 
-    def run(self) -> None:
+    def run(self) -> list[Value]:
         for node in self.graph["nodes"]:
             try:
                 self._lower(node)
             except InputError as error:
                 raise error.within(f"node {node.get('name') or node['target']!r}", None) from None
+        return list(map(self.tensors.read, self.results))
 
     def declared(self, name: str) -> tuple[Shape, str]:
         meta = self.graph["tensor_values"][name]
@@ -124,7 +129,7 @@ class Program:
         plain = packet if packet.endswith("__") else packet.removesuffix("_")
         # A `_copy` variant, such as view_copy, computes what the view does.
         key = next((k for k in (f"{plain}.{overload}", plain, plain.removesuffix("_copy")) if k in CONVERTERS), plain)
-        out = Out(self.draft, [self.declared(name) for name in names])
+        out = Out(self.draft, key, [self.declared(name) for name in names])
 
         def compute() -> list[Value]:
             needed = max((slot for slot, name in enumerate(names) if name in self.used), default=0)
@@ -157,13 +162,23 @@ class Program:
         keywords = [each for each in node["inputs"] if each["kind"] == _KEYWORD and each["name"] not in _PLACEMENT]
         return positional, {each["name"]: self._argument(each["arg"]) for each in keywords}
 
+    def _converters(self, node: Any) -> Mapping[str, Converter]:
+        metas = self.graph["tensor_values"]
+        operands = [metas[name]["dtype"] for each in node["inputs"] for name in tensor_names(each["arg"])]
+        is_complex = [code in _COMPLEX for code in operands if code in _COMPLEX or is_float(DTYPES[code])]
+        if any(is_complex):
+            return OF_COMPLEX if all(is_complex) else {}
+        results = [metas[name]["dtype"] for each in node["outputs"] for name in tensor_names(each)]
+        return TO_COMPLEX if results[0] in _COMPLEX else CONVERTERS
+
     def _convert(self, key: str, out: Out, node: Any, needed: int) -> list[Value]:
         """A converter may leave out results after the one at `needed`, such as a norm's statistics."""
-        require(key in CONVERTERS, "it has no converter")
+        converters = self._converters(node)
+        require(key in converters, "these types have no rule")
         positional, keyword = self._arguments(node)
         if key in PRODUCTS:
             positional = [cast(x, out.dtype) if isinstance(x, Value) and is_float(x.dtype) else x for x in positional]
-        found = CONVERTERS[key](out, *positional, **keyword)
+        found = converters[key](out, *positional, **keyword)
         results = [found] if isinstance(found, Value) else list(found)
         require(len(results) > needed, f"its result {needed} has no rule")
         for value, (shape, _) in zip(results, out.results, strict=False):
@@ -179,9 +194,8 @@ class Program:
         graph = arguments[at]["as_graph"]["graph"]
         operands = _tensors([self._argument(argument) for argument in arguments[at + 1 :]])
         inputs = [name for argument in graph["inputs"] for name in tensor_names(argument)]
-        region = Program(graph, self.draft, self.dimensions, dict(zip(inputs, operands, strict=True)))
-        region.run()
-        results = [region.tensors.read(name) for argument in graph["outputs"] for name in tensor_names(argument)]
+        returned = [name for argument in graph["outputs"] for name in tensor_names(argument)]
+        results = Program(graph, self.draft, self.dimensions, dict(zip(inputs, operands, strict=True)), returned).run()
         if name == "wrap_with_set_grad_enabled" and not self._argument(arguments[0]):
             results = list(map(stop_gradient, results))
         self.tensors.values.update(zip(outputs, results, strict=True))

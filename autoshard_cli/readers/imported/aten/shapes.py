@@ -53,6 +53,7 @@ SHAPES = Converters(
     {
         RESHAPES: lambda out, x, *_, **__: reshape(x, out.shape),
         f"{SAME} clone _to_copy lift_fresh_copy resolve_conj resolve_neg": lambda out, x, *_, **__: x,
+        "view.dtype": lambda *_: require(False, "reading bits as another type has no rule"),
         "detach": lambda out, x: stop_gradient(x),
         "expand expand_as broadcast_to": lambda out, x, *_, **__: broadcast(x, out.shape),
         "broadcast_tensors": lambda out, parts: [broadcast(x, out.shape) for x in parts],
@@ -141,6 +142,7 @@ def _as_strided(out: Out, x: Value, size: Sequence[int], stride: Sequence[int], 
     """Decompositions use it to restate the strides of a tensor whose shape stays the same."""
     steps = [(extent, step) for extent, step in zip(size, stride, strict=True) if extent > 1]
     is_dense = all(step == prod(extent for extent, _ in steps[at + 1 :]) for at, (_, step) in enumerate(steps))
+    is_dense = is_dense and x.type != "Transpose"
     require(is_dense and not storage_offset and tuple(size) == x.shape, "only a view of the same shape has a rule")
     return x
 

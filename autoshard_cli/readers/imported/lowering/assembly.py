@@ -1,7 +1,7 @@
 """Turn the values that the results need into a Graph, under the model's own names."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
@@ -26,7 +26,7 @@ class _Needed:
     def __init__(self, results: Sequence[Value]) -> None:
         self.undone: set[Value] = set()
         while True:
-            self.values = self._reach(results)
+            self.values = self.reach(results)
             done: dict[Value, Fraction] = defaultdict(Fraction)
             for value in self.values:
                 for product, share in value.products.items():
@@ -55,7 +55,7 @@ class _Needed:
             place(value)
         return list(placed)
 
-    def _reach(self, results: Sequence[Value]) -> set[Value]:
+    def reach(self, results: Sequence[Value]) -> set[Value]:
         found, stack = set(), list(results)
         while stack:
             if (value := self.resolve(stack.pop())) not in found:
@@ -64,13 +64,23 @@ class _Needed:
         return found
 
 
+def _common_first(operators: list[Value], needed: _Needed) -> list[Value]:
+    """A mask or a position bias that all layers share would set apart the first one, so it goes before them."""
+    users = defaultdict(set)
+    for value in operators:
+        for each in value.inputs:
+            users[needed.resolve(each)].add(value.module)
+    common = needed.reach([v for v in operators if not v.is_learned or (not v.is_data and len(users[v]) > 1)])
+    return sorted(operators, key=lambda value: value not in common)
+
+
 def _splits(operators: Sequence[Value], needed: _Needed) -> dict[Value, list[Value]]:
     """For each Slice that tiles a tensor together with others, all of them in order. They become one Split."""
     siblings = defaultdict(list)
     for value in operators:
         if value.type == "Slice":
             siblings[needed.resolve(value.inputs[0]), span(value)[0]].append(value)
-    found = {}
+    found: dict[Value, list[Value]] = {}
     for (source, axis), parts in siblings.items():
         parts.sort(key=span)
         edges = [0, *accumulate(part.shape[axis] for part in parts)]
@@ -79,7 +89,7 @@ def _splits(operators: Sequence[Value], needed: _Needed) -> dict[Value, list[Val
     return found
 
 
-def _names(operators: Sequence[Value], taken: set[str]) -> dict[Value, str]:
+def _names(operators: Sequence[Value], splits: Container[Value], taken: set[str]) -> dict[Value, str]:
     """A module's only operator, or its only one with weights, has its path; the others add their type."""
     by_module = defaultdict(list)
     for value in operators:
@@ -92,7 +102,8 @@ def _names(operators: Sequence[Value], taken: set[str]) -> dict[Value, str]:
         chief = weighted or members
         for value in members:
             is_chief = module and module not in parents and chief == [value]
-            name = stem = module if is_chief else f"{module}.{value.type.lower()}".lstrip(".")
+            kind = "split" if value in splits else value.type.lower().replace("positionembedding", "")
+            name = stem = module if is_chief else f"{module}.{kind}".lstrip(".")
             while name in taken:
                 counts[stem] += 1
                 name = f"{stem}_{counts[stem]}"
@@ -107,9 +118,10 @@ def assemble(draft: Draft, name: str, results: Sequence[Value], dims: Mapping[st
     if not results:
         raise InputError("the model computes no result")
     needed = _Needed(results)
-    values = needed.in_order([value for value in draft.values if value in needed.values or value.type == INPUT])
-    # What needs no weights goes first, so that a mask shared by all layers does not set the first one apart.
-    operators = sorted((value for value in values if value.operation), key=lambda value: value.is_learned)
+    # A weight that nothing uses is still the model's, and is counted.
+    held = [v for v in draft.values if v in needed.values or v.type == INPUT or (v.type == PARAMETER and v.is_learned)]
+    values = needed.in_order(held)
+    operators = _common_first([value for value in values if value.operation], needed)
     splits = _splits(operators, needed)
     operators = list({splits.get(value, [value])[0]: None for value in operators})
     declared = {value.operation.definition.name: value.operation.definition for value in operators if value.operation}
@@ -128,7 +140,7 @@ def assemble(draft: Draft, name: str, results: Sequence[Value], dims: Mapping[st
         value = needed.resolve(value)
         return tensors[value.inputs[0]][value.attrs["slot"]] if value.type == FURTHER_OUTPUT else tensors[value][0]
 
-    names = _names(operators, set(builder.tensors))
+    names = _names(operators, splits, set(builder.tensors))
     for value in operators:
         assert value.operation
         if value.remark:
@@ -142,10 +154,6 @@ def assemble(draft: Draft, name: str, results: Sequence[Value], dims: Mapping[st
         else:
             tensors[value] = builder.add_op(names[value], value.operation.definition.name, inputs, value.attrs)
 
-    unused = [v for v in draft.values if v.type == PARAMETER and v.is_learned and v not in needed.values]
-    if unused:
-        total = sum(value.size for value in unused)
-        draft.note(f"No result depends on {unused[0].name!r} and its like ({total:,} elements), so they are left out.")
     loss = tensor(results[0]) if not results[0].shape and is_float(results[0].dtype) else None
     graph = builder.finish(loss, list(dict.fromkeys(map(tensor, results))), dims, list(draft.notes))
     return Imported(graph, {tensor(value): value.node for value in values if value.node})

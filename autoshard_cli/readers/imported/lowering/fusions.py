@@ -9,9 +9,15 @@ from autoshard_cli.ops.dtypes import is_float
 from autoshard_cli.readers.imported.lowering.constants import emit, run
 from autoshard_cli.readers.imported.lowering.draft import Value, redo
 from autoshard_cli.readers.imported.lowering.slices import span
+from autoshard_cli.readers.imported.lowering.views import reshape
 
 _ANALYTIC = {"Add", "Sub", "Mul", "Div", "Neg", "Pow", "Square", "Tanh", "Erf", "Sigmoid"}
-_ACTIVATIONS = (("SiLU", {}), ("GeLU", {"approximate": "none"}), ("GeLU", {"approximate": "tanh"}), ("FastGeLU", {}))
+_ACTIVATIONS: tuple[tuple[str, dict[str, str]], ...] = (
+    ("SiLU", {}),
+    ("GeLU", {"approximate": "none"}),
+    ("GeLU", {"approximate": "tanh"}),
+    ("FastGeLU", {}),
+)
 _PROBES = np.linspace(-6.1, 5.9, 25)
 _WIDENS_INSIDE = {"RMSNorm", "LayerNorm", "Softmax", "SiLU", "GeLU"}
 
@@ -98,6 +104,15 @@ def _affine(value: Value) -> Value | None:
     return None
 
 
+def _group_affine(value: Value) -> Value | None:
+    for x, column in _pairs(value):
+        vector = column.inputs[0] if column.type == "Reshape" else column
+        is_next = x.type == "GroupNorm" and len(x.inputs) == (1 if value.type == "Mul" else 2)
+        if is_next and column.shape == (x.shape[1], *[1] * (x.rank - 2)) and not vector.is_data:
+            return value.draft.add("GroupNorm", *x.inputs, reshape(vector, [-1]), **x.attrs)
+    return None
+
+
 def _narrowed(value: Value) -> Value | None:
     """Kernels of these operators compute in float32 by themselves, and keep only the narrow tensors."""
     inner = value.inputs[0]
@@ -127,9 +142,9 @@ def _rotary(value: Value) -> Value | None:
 
 
 _FUSIONS: dict[str, tuple[Callable[[Value], Value | None], ...]] = {
-    "Mul": (_square, _norm, _affine, _activation),
+    "Mul": (_square, _norm, _affine, _group_affine, _activation),
     "Div": (_norm,),
-    "Add": (_affine, _rotary),
+    "Add": (_affine, _group_affine, _rotary),
     "Reciprocal": (_rsqrt,),
     "Cast": (_narrowed,),
 }

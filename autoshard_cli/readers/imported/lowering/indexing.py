@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 
 from autoshard_cli.ops.call import require
-from autoshard_cli.readers.imported.lowering.constants import arange, compact, elements, full, is_ramp
+from autoshard_cli.readers.imported.lowering.constants import arange, compact, elements, emit, full, is_ramp
 from autoshard_cli.readers.imported.lowering.draft import FURTHER_OUTPUT, PARAMETER, Value
 from autoshard_cli.readers.imported.lowering.elementwise import add, binary, cast, multiply, reduce, select, unary
 from autoshard_cli.readers.imported.lowering.experts import unsorted
@@ -24,7 +24,7 @@ from autoshard_cli.readers.imported.lowering.views import (
 def _run_start(indices: Value, extent: int) -> int | None:
     """Where the indices start, if they are consecutive."""
     array = elements(indices) if indices.size <= extent else None
-    if not is_ramp(array):
+    if array is None or not is_ramp(array):
         return None
     start = int(array.ravel()[0])
     return start % extent if -extent <= start < extent and start % extent + indices.size <= extent else None
@@ -71,13 +71,20 @@ def _to_front(x: Value, indices: Sequence[Value | None]) -> tuple[Value, list[Va
     return move(x, axes, range(len(axes))), [broadcast(each, shape) for each in given], axes, place
 
 
+def _is_by_sample(table: Value, indices: Sequence[Value]) -> bool:
+    """Whether the first of several indices just counts along the first dimension of both the table and the result."""
+    first = compact(indices[0])
+    is_column = len(indices) > 1 and (first.size,) == first.shape[:1] == indices[0].shape[:1] == table.shape[:1]
+    return is_column and _run_start(first, first.size) == 0
+
+
 def index(x: Value, indices: Sequence[Value | None]) -> Value:
     """As numpy's `x[indices]`, with None for a whole dimension."""
     table, given, axes, place = _to_front(x, indices)
     if len(given) == 1:
         return gather(x, axes[0], given[0])
-    shape, first, count = given[0].shape, compact(given[0]), len(given)
-    if shape and first.size == first.shape[0] == shape[0] == table.shape[0] and _run_start(first, shape[0]) == 0:
+    shape, count = given[0].shape, len(given)
+    if _is_by_sample(table, given):
         rows = reshape(table, (shape[0], -1, *table.shape[count:]))
         within = _flat_index(given[1:], table.shape[1:count])
         if compact(within).shape[0] == 1:
@@ -101,6 +108,12 @@ def put(x: Value, indices: Sequence[Value | None], values: Value, accumulate: bo
         reshape(values, values.shape[max(values.rank - len(shape + rest), 0) :]), rest[:place] + shape + rest[place:]
     )
     values = reshape(move(values, range(place, place + len(shape)), range(len(shape))), (prod(shape), *rest))
+    if _is_by_sample(table, given):
+        values = reshape(values, (shape[0], -1, *rest))
+        within = reshape(_flat_index(given[1:], table.shape[1 : len(axes)]), values.shape[:2] + (1,) * len(rest))
+        rows, reduction = reshape(table, (shape[0], -1, *rest)), "add" if accumulate else "none"
+        written = scatter_elements(rows, 1, broadcast(within, values.shape), values, reduction)
+        return move(reshape(written, table.shape), range(len(axes)), axes)
     rows, flat = reshape(table, (-1, *rest)), reshape(_flat_index(given, table.shape[: len(axes)]), [-1])
     start = _run_start(flat, rows.shape[0])
     if accumulate:
@@ -111,7 +124,7 @@ def put(x: Value, indices: Sequence[Value | None], values: Value, accumulate: bo
         inverse = sort(flat, 0)[1]
         written = inverse if _run_start(values, values.size) == 0 and not rest else gather(values, 0, inverse)
     else:
-        written = sparingly("ScatterUpdate", rows, flat, values)
+        written = emit("ScatterUpdate", rows, flat, values)
     return move(reshape(written, table.shape), range(len(axes)), axes)
 
 
@@ -170,4 +183,9 @@ def negative_log_likelihood(
     if reduction == "none":
         return losses
     total = reduce("ReduceSum", losses, None, False)
-    return total if reduction == "sum" else binary("Div", total, reduce("ReduceSum", shares, None, False))
+    if reduction == "sum":
+        return total
+    mean = binary("Div", total, reduce("ReduceSum", shares, None, False))
+    if shares.is_data:
+        mean.remark = "The loss divides by a count over the whole batch. Export without labels to plan microbatches."
+    return mean

@@ -3,6 +3,7 @@
 Such a mask depends only on column minus row, so its first column and first row hold all of it.
 """
 
+from functools import partial, reduce
 from math import inf, prod
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from autoshard_cli.ops.dtypes import is_float
 from autoshard_cli.readers.imported.lowering.constants import FOLDED, compact, elements, is_ramp, number, run
 from autoshard_cli.readers.imported.lowering.draft import Value
-from autoshard_cli.readers.imported.lowering.elementwise import add, binary, unary
+from autoshard_cli.readers.imported.lowering.elementwise import binary, unary
 from autoshard_cli.readers.imported.lowering.fusions import uncast
 
 HIDDEN = -1e4  # added to a score, this leaves no weight beside a visible key
@@ -27,7 +28,8 @@ def _diagonals(mask: Value, rows: Any, columns: Any) -> Any:
         if (array := elements(mask)) is None:
             return None
         grid = np.broadcast_to(array.reshape((1, 1, *mask.shape)[-2:]), (rows[0] + 1, columns[-1] + 1))
-        return grid[rows, columns] if mask.size == 1 or (grid[1:, 1:] == grid[:-1, :-1]).all() else None
+        is_even = mask.size == 1 or (mask.size == grid.size and (grid[1:, 1:] == grid[:-1, :-1]).all())
+        return grid[rows, columns] if is_even else None
     if mask.type == "Reshape" and mask.inputs[0].shape[-2:] == mask.shape[-2:]:
         return _diagonals(mask.inputs[0], rows, columns)
     if mask.type in _OF_DIFFERENCE and all(x.size <= FOLDED and x.size < mask.size for x in mask.inputs):
@@ -39,23 +41,22 @@ def _diagonals(mask: Value, rows: Any, columns: Any) -> Any:
     return None
 
 
-def _band(mask: Value, queries: int, keys: int) -> dict[str, Any] | None:
-    """The attributes of Attention that hide the same keys."""
-    if not mask.is_known or queries + keys > 2 * FOLDED:
-        return None
-    ahead = np.arange(1 - queries, keys)
+def _visible(mask: Value, ahead: Any) -> Any:
+    """Whether a query sees a key that is so far ahead; None unless the mask does nothing but hide whole diagonals."""
     found = _diagonals(mask, np.maximum(-ahead, 0), np.maximum(ahead, 0))
-    if found is None:
+    if found is None or (is_float(mask.dtype) and ((found != 0) & (found > HIDDEN)).any()):
         return None
-    visible = found == 0 if is_float(mask.dtype) else found != 0
-    if is_float(mask.dtype) and (found[~visible] > HIDDEN).any():
-        return None
+    return found == 0 if is_float(mask.dtype) else found != 0
+
+
+def _band(visible: Any, ahead: Any) -> dict[str, Any] | None:
+    """The attributes of Attention that hide the same keys."""
     reach = int(np.abs(ahead[visible]).max(initial=0)) + 1
     for causal in (False, True):
         allowed = (ahead <= 0) | (not causal)
         if (visible == allowed).all():
             return {"causal": causal}
-        if (visible == allowed & (np.abs(ahead) < reach)).all() and queries < keys + reach:
+        if (visible == allowed & (np.abs(ahead) < reach)).all() and -ahead[0] < ahead[-1] + reach:
             return {"causal": causal, "window": reach}
     return None
 
@@ -75,15 +76,14 @@ def _terms(mask: Value) -> list[Value]:
 
 def simplify(masks: list[Value], queries: int, keys: int, causal: bool) -> tuple[list[Value], dict[str, Any]]:
     """At most one boolean and one additive mask, and the attributes that stand for the rest."""
-    attrs: dict[str, Any] = {"causal": causal}
-    kept: dict[bool, Value] = {}
-    for term in (term for mask in masks for term in _terms(mask)):
-        is_additive = is_float(term.dtype)
-        if (band := _band(term, queries, keys)) is not None:
-            windows = [each["window"] for each in (attrs, band) if each.get("window")]
-            attrs = {"causal": attrs["causal"] or band["causal"], "window": min(windows, default=None)}
-        elif other := kept.get(is_additive):
-            kept[is_additive] = add(other, term) if is_additive else binary("LogicalAnd", other, term)
-        else:
-            kept[is_additive] = term
-    return [kept[key] for key in sorted(kept)], attrs
+    terms, band = [term for mask in masks for term in _terms(mask)], None
+    if terms and queries + keys <= 2 * FOLDED:
+        ahead = np.arange(1 - queries, keys)
+        even = {term: visible for term in terms if (visible := _visible(term, ahead)) is not None}
+        band = _band(np.all([(ahead <= 0) | (not causal), *even.values()], axis=0), ahead)
+        terms = [term for term in terms if not (band and term in even)]
+    kept = []
+    for is_additive, join in ((False, "LogicalAnd"), (True, "Add")):
+        alike = [term for term in terms if is_float(term.dtype) == is_additive]
+        kept += [reduce(partial(binary, join), alike)] if alike else []
+    return kept, band or {"causal": causal}

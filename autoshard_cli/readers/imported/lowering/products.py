@@ -139,7 +139,8 @@ def _scores(x: Value, depth: int = 8) -> tuple[Value, float, list[Value]] | None
         for slot in (1, 2):
             fill = number(x.inputs[slot])
             if fill is not None and fill <= HIDDEN:
-                options = [(x.inputs[3 - slot], select(x.inputs[0], *((fill, 0), (0, fill))[slot - 1], x.dtype))]
+                chosen, other = (fill, 0) if slot == 1 else (0, fill)
+                options = [(x.inputs[3 - slot], select(x.inputs[0], chosen, other, x.dtype))]
     for inner, mask in options:
         if inner.size == x.size and (found := _scores(inner, depth - 1)):
             masks = [m if inner.shape == x.shape else reshape(broadcast(m, inner.shape), x.shape) for m in found[2]]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import prod
 
 from autoshard_cli.ops.call import require
-from autoshard_cli.readers.imported.lowering.constants import emit, full
+from autoshard_cli.readers.imported.lowering.constants import emit, full, number
 from autoshard_cli.readers.imported.lowering.draft import Value
 from autoshard_cli.readers.imported.lowering.elementwise import add, binary, multiply, reduce, select, unary
 from autoshard_cli.readers.imported.lowering.products import einsum
@@ -50,7 +50,8 @@ def convolve_transposed(
     if x.rank == 5:
         is_plain = groups == max(sliding.dilations) == 1 and not any([*sliding.flat_margins(), *extra])
         require(
-            is_plain and tuple(sliding.strides) == weight.shape[2:], "in 3 dimensions, only disjoint windows have one"
+            is_plain and tuple(sliding.strides) == weight.shape[2:],
+            "in 3 dimensions, only disjoint windows have a rule",
         )
         y = einsum("ncdhw,coijk->nodihjwk", [x, weight])
         y = reshape(y, (*y.shape[:2], *(prod(y.shape[axis : axis + 2]) for axis in (2, 4, 6))))
@@ -111,13 +112,23 @@ def _gain_and_bias(x: Value, gain: Value | None, bias: Value | None) -> list[Val
 
 
 def batch_norm(
-    x: Value, gain: Value | None, bias: Value | None, moving: Sequence[Value], is_training: bool, epsilon: float
+    x: Value,
+    gain: Value | None,
+    bias: Value | None,
+    moving: Sequence[Value],
+    is_training: bool,
+    epsilon: float,
+    momentum: float,
 ) -> Value:
     vectors = _gain_and_bias(x, gain, bias) + ([] if is_training else list(moving))
-    return x.draft.add("BatchNorm", x, *vectors, is_training=is_training, epsilon=epsilon)
+    return x.draft.add("BatchNorm", x, *vectors, is_training=is_training, epsilon=epsilon, momentum=momentum)
 
 
 def group_norm(x: Value, groups: int, gain: Value | None, bias: Value | None, epsilon: float) -> Value:
+    if x.type == "Reshape" and x.shape[1] == groups and (number(gain or 1), number(bias or 0)) == (1, 0):
+        source = x.inputs[0]  # ONNX exporters spell it as an instance norm of the groups
+        if source.rank > 1 and source.shape[0] == x.shape[0] and source.shape[1] % groups == 0:
+            return reshape(x.draft.add("GroupNorm", source, num_groups=groups, epsilon=epsilon), x.shape)
     vectors = _gain_and_bias(x, gain, bias) if gain or bias else []
     return x.draft.add("GroupNorm", x, *vectors, num_groups=groups, epsilon=epsilon)
 

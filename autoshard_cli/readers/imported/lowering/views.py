@@ -70,8 +70,8 @@ def sparingly(type_name: str, *inputs: Value, **attrs: Any) -> Value:
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
     shape = tuple(shape)
-    if -1 in shape and prod(shape):
-        shape = with_extent(shape, shape.index(-1), x.size // -prod(shape))
+    if -1 in shape and 0 not in shape:
+        shape = with_extent(shape, shape.index(-1), x.size // abs(prod(shape)))
     if shape == x.shape:
         return x
     require(prod(shape) == x.size and min(shape, default=0) >= 0, f"cannot reshape {list(x.shape)} to {list(shape)}")

@@ -17,8 +17,8 @@ from autoshard_cli.readers.imported.lowering.views import reshape, sparingly
 from autoshard_cli.readers.imported.onnx_ops.node import Node, dtype_of
 
 _SAME_NAME = (
-    "Abs Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Neg Reciprocal Round Sigmoid Sign Sin Sinh "
-    "Softplus Softsign Sqrt Tan Tanh"
+    "Abs Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Reciprocal Round Sigmoid "
+    "Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh"
 )
 _UNARY = {name: name for name in _SAME_NAME.split()} | {
     "Acos": "ACos", "Relu": "ReLU", "Not": "LogicalNot", "IsNaN": "IsNan", "HardSwish": "HSwish",

@@ -9,6 +9,7 @@ from autoshard_cli.readers.imported.lowering import elementwise as ew
 from autoshard_cli.readers.imported.lowering import products, slices, spatial
 from autoshard_cli.readers.imported.lowering.draft import Value
 from autoshard_cli.readers.imported.lowering.indexing import gather, negative_log_likelihood
+from autoshard_cli.readers.imported.lowering.recurrent import recur, stacked_states, states_at
 from autoshard_cli.readers.imported.lowering.spatial import Sliding
 from autoshard_cli.readers.imported.lowering.views import repeat_each, reshape, swap, unsqueeze
 from autoshard_cli.readers.imported.onnx_ops.node import Node
@@ -60,7 +61,7 @@ def _epsilon(node: Node) -> float:
     return float(node.get("epsilon", 1e-5))
 
 
-LAYERS = Converters(
+LAYERS: Converters = Converters(
     {
         "MatMul": lambda node, x, y: products.matmul(x, y),
         "Einsum": lambda node, *operands: products.einsum(node.attrs["equation"], operands),
@@ -81,11 +82,15 @@ LAYERS = Converters(
         "LayerNormalization": lambda node, x, gain, bias=None: ew.layer_norm(
             x, _normalised_rank(node, x), gain, bias, _epsilon(node)
         ),
-        "RMSNormalization SimplifiedLayerNormalization": lambda node, x, gain: ew.rms_norm(
-            x, _normalised_rank(node, x), gain, _epsilon(node)
-        ),
+        "RMSNormalization": lambda node, x, gain: ew.rms_norm(x, _normalised_rank(node, x), gain, _epsilon(node)),
         "BatchNormalization": lambda node, x, gain, bias, *moving: spatial.batch_norm(
-            x, gain, bias, moving, bool(node.get("training_mode", node.outputs > 1)), _epsilon(node)
+            x,
+            gain,
+            bias,
+            moving,
+            bool(node.get("training_mode", node.outputs > 1)),
+            _epsilon(node),
+            round(1 - node.get("momentum", 0.9), 7),
         ),
         "InstanceNormalization": lambda node, x, gain, bias: spatial.group_norm(
             x, x.shape[1], gain, bias, _epsilon(node)
@@ -138,7 +143,7 @@ def _resize(node: Node, x: Value, *given: Value | None) -> Value:
             "half_pixel": (step / 2 - 0.5, step),
             "pytorch_half_pixel": (step / 2 - 0.5 if new > 1 else 0, step),
             "half_pixel_symmetric": ((old - new * step + step - 1) / 2, step),
-            "align_corners": (0, (old - 1) / (old / step - 1) if new > 1 else 1),
+            "align_corners": (0, (old - 1) / (new - 1) if new > 1 else 1),
         }
         require(placing in placings, f"the coordinate mode {placing!r} has no rule")
         start, step = placings["asymmetric" if is_early else placing]
@@ -190,3 +195,37 @@ def _rotary(node: Node, x: Value, cos: Value, sin: Value, positions: Value | Non
     if node.get("interleaved"):
         turned = reshape(swap(reshape(turned, pairs[1])), turned.shape)
     return _like(slices.concat([turned, rest], 3), x)
+
+
+def _recurrent(cell: str, gates: Sequence[int]) -> Converter:
+    """`gates` is where ONNX keeps each gate of PyTorch's order."""
+
+    def convert(node: Node, x: Value, weight: Value, recurrence: Value, *given: Value | None) -> list[Value]:
+        bias, lengths, hidden, memory, peepholes = [*given, *[None] * 5][:5]
+        functions = {name.decode().lower() for name in node.get("activations", [])}
+        is_plain = not (
+            lengths or peepholes or {"clip", "input_forget", "layout"} & {k for k, v in node.attrs.items() if v}
+        )
+        require(is_plain and functions <= {"tanh", "relu" if cell == "tanh" else "sigmoid"}, "this variant has no rule")
+        require(cell != "gru" or node.get("linear_before_reset"), "a GRU that resets before its product has no rule")
+        require(hidden or not memory, "a first cell state without a first hidden state has no rule")
+
+        def reordered(packed: Value) -> Value:
+            parts = slices.split(packed, 0, [packed.shape[0] // len(gates)] * len(gates))
+            return slices.concat([parts[gate] for gate in gates], 0)
+
+        runs = []
+        for side in range(weight.shape[0]):
+            weights = [reordered(each) for each in states_at([weight, recurrence], side)]
+            biases = [
+                reordered(half) for b in states_at([bias], side) for half in slices.split(b, 0, [b.size // 2] * 2)
+            ]
+            reverse = side == 1 or node.get("direction") == "reverse"
+            kind = "relu" if "relu" in functions else cell
+            runs.append(recur(kind, x, weights, biases, states_at([hidden, memory], side), reverse))
+        return [slices.stack([run[0] for run in runs], 1), *stacked_states(runs)]
+
+    return convert
+
+
+LAYERS.update(LSTM=_recurrent("lstm", [0, 2, 3, 1]), GRU=_recurrent("gru", [1, 0, 2]), RNN=_recurrent("tanh", [0]))

@@ -7,20 +7,21 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from onnx import external_data_helper, helper, numpy_helper, shape_inference
+from onnx import helper, shape_inference
 
 from autoshard_cli.errors import InputError
 from autoshard_cli.ops.call import require
-from autoshard_cli.ops.dtypes import is_float
 from autoshard_cli.ops.rule import Shape
 from autoshard_cli.readers.imported.converters import keep_whole, refuse_control_flow
-from autoshard_cli.readers.imported.lowering.constants import EVALUATED, FOLDED, INLINED, constant, elements, listed
+from autoshard_cli.readers.imported.lowering.constants import constant, elements, listed
 from autoshard_cli.readers.imported.lowering.draft import PARAMETER, Draft, Value
 from autoshard_cli.readers.imported.onnx_ops.arithmetic import ARITHMETIC
+from autoshard_cli.readers.imported.onnx_ops.functions import definition_of
 from autoshard_cli.readers.imported.onnx_ops.layers import LAYERS
 from autoshard_cli.readers.imported.onnx_ops.node import DTYPES, Node, dtype_of
 from autoshard_cli.readers.imported.onnx_ops.roles import Roles, metadata
 from autoshard_cli.readers.imported.onnx_ops.shapes import SHAPES
+from autoshard_cli.readers.imported.onnx_ops.stored import Stored
 from autoshard_cli.readers.imported.symbols import Dimensions, Extent, symbols_in
 
 CONVERTERS = ARITHMETIC | SHAPES | LAYERS
@@ -48,13 +49,13 @@ def _module(node: Any) -> str | None:
 
 class Program:
     def __init__(self, model: Any, folder: Path, draft: Draft, dimensions: Dimensions, roles: Roles) -> None:
-        self.model, self.folder, self.draft, self.dimensions, self.roles = model, folder, draft, dimensions, roles
+        self.model, self.draft, self.dimensions, self.roles = model, draft, dimensions, roles
         self.opset = next(each.version for each in model.opset_import if each.domain in STANDARD_DOMAINS)
         self.values: dict[str, Any] = {}
-        self.stored: set[str] = set()
+        self.stored = Stored(folder, draft, roles)
 
     def run(self, graph: Any) -> list[Value]:
-        self.values.update({tensor.name: self._initializer(tensor) for tensor in graph.initializer})
+        self.values.update(self.stored.initializers(graph.initializer))
         require(not graph.sparse_initializer, "sparse weights cannot be planned")
         infos = {info.name: info for info in (*graph.value_info, *graph.output)}
         needed = {name for node in graph.node for name in node.input} | {info.name for info in graph.output}
@@ -66,35 +67,14 @@ class Program:
         returned = [self._read(info.name) for info in graph.output]
         return [value for each in returned for value in (each if isinstance(each, list) else [each])]
 
-    def weight(self, name: str, shape: Shape, dtype: str, is_trained: bool) -> Value:
-        return self.draft.leaf(PARAMETER, name, shape, dtype, is_learned=is_trained and is_float(dtype))
-
     def _read(self, name: str) -> Any:
         require(name in self.values, f"nothing computes {name!r} before it is used")
         return self.values[name]
 
-    def _initializer(self, tensor: Any) -> Value:
-        name, shape, dtype = tensor.name, tuple(tensor.dims), dtype_of(tensor.data_type)
-        self.stored.add(name)
-        if is_float(dtype) and (self.roles.is_trained(name, prod(shape)) or self.roles.is_buffer(name)):
-            return self.weight(name, shape, dtype, not self.roles.is_buffer(name))
-        return self._constant(tensor, name)
-
-    def _constant(self, tensor: Any, name: str) -> Value:
-        """Large ones and quantised weights are not read."""
-        shape, dtype = tuple(tensor.dims), dtype_of(tensor.data_type)
-        most = INLINED if "int8" in dtype else FOLDED if external_data_helper.uses_external_data(tensor) else EVALUATED
-        if prod(shape) > most:
-            return self.weight(name, shape, dtype, False)
-        try:
-            return constant(self.draft, numpy_helper.to_array(tensor, str(self.folder)), dtype, name)
-        except (OSError, ValueError, onnx.checker.ValidationError):  # its bytes were stripped or left behind
-            return self.weight(name, shape, dtype, False)
-
     def _attribute(self, attribute: Any, name: str) -> Any:
         value = helper.get_attribute_value(attribute)
         if isinstance(value, onnx.TensorProto):
-            return self._constant(value, name)
+            return self.stored.literal(value, name)
         if isinstance(value, float):
             return float(f"{value:.8g}")
         return value.decode() if isinstance(value, bytes) else value
@@ -111,26 +91,40 @@ class Program:
             refuse_control_flow(kind)
         if stored := self._as_stored(kind, node, inputs, attrs):
             return [stored]
-        try:
-            require(kind in CONVERTERS, "it has no converter")
-            found = CONVERTERS[kind](Node(self.draft, attrs, self.opset, len(node.output)), *inputs)
-            results = [found] if isinstance(found, Value) else list(found)
-            require(
-                needed.isdisjoint(node.output[len(results) :]), f"only its first {len(results)} results have a rule"
+        obstacle = None
+        if kind in CONVERTERS:
+            try:
+                found = CONVERTERS[kind](Node(self.draft, attrs, self.opset, len(node.output)), *inputs)
+                results = [found] if isinstance(found, Value) else list(found)
+                require(needed.isdisjoint(node.output[len(results) :]), f"its result {len(results)} has no rule")
+                return results
+            except InputError as error:
+                obstacle = error
+        if expanded := self._expanded(node):
+            return expanded
+        declared = self._results(node, infos)
+        if declared is None:
+            raise obstacle or InputError(
+                "it has no rule, and the file does not give the shapes of its results",
+                "Add them to the graph's value_info, or export the model with standard operators.",
             )
-            return results
-        except InputError as error:
-            obstacle = error if kind in CONVERTERS else None
-            operands = [each for each in inputs if isinstance(each, Value)]
-            declared = self._results(node, infos)
-            if declared is None:
-                raise obstacle or InputError(
-                    "it has no rule, and the file does not give the shapes of its results",
-                    "Add them to the graph's value_info, or export the model with standard operators.",
-                ) from None
-            scalars = {name: value for name, value in attrs.items() if isinstance(value, int | float | str)}
-            values = iter(keep_whole(self.draft, f"onnx.{kind}", operands, declared, scalars, obstacle))
-            return [next(values) if name else None for name in node.output]
+        operands = [each for each in inputs if isinstance(each, Value)]
+        scalars = {name: value for name, value in attrs.items() if isinstance(value, int | float | str)}
+        values = iter(keep_whole(self.draft, f"onnx.{kind}", operands, declared, scalars, obstacle))
+        return [next(values) if name else None for name in node.output]
+
+    def _expanded(self, node: Any) -> list[Any] | None:
+        """The results of a standard operator that ONNX defines by others, if each of those has a rule."""
+        steps = definition_of(node, self.opset, self._types(node))
+        needed = {name for step in steps for name in step.input} | set(node.output)
+        count = len(self.draft.values)
+        try:
+            for step in steps:
+                self.values.update(zip(step.output, self._lower(step, {}, needed), strict=False))
+        except InputError:
+            return None
+        is_whole = any(x.operation and x.operation.definition.opaque for x in self.draft.values[count:])
+        return [self.values.get(name) for name in node.output] if steps and not is_whole else None
 
     def _as_stored(self, kind: str, node: Any, inputs: list[Any], attrs: Mapping[str, Any]) -> Value | None:
         """The nodes that stand for a stored tensor."""
@@ -140,13 +134,20 @@ class Program:
             return (
                 value if key == "value" else constant(self.draft, value, "float32" if "float" in key else "int64", name)
             )
-        if kind == "ConstantOfShape" and self.roles.is_filled_weight(node, self.stored):
+        if kind == "ConstantOfShape" and self.roles.is_filled_weight(node, self.stored.names):
             shape = tuple(listed(inputs[0], "shape"))
             dtype = attrs["value"].dtype if "value" in attrs else "float32"
-            return self.weight(name, shape, dtype, self.roles.is_trained(name, prod(shape)))
+            return self.stored.weight(name, shape, dtype, self.roles.is_trained(name, prod(shape)))
         # The TorchScript exporter stores equal tensors once. Equal matrices are tied; equal vectors are just untrained.
-        if kind == "Identity" and node.input[0] in self.stored and inputs[0].type == PARAMETER and inputs[0].rank < 2:
-            return self.weight(name, inputs[0].shape, inputs[0].dtype, self.roles.is_trained(name, inputs[0].size))
+        if (
+            kind == "Identity"
+            and node.input[0] in self.stored.names
+            and inputs[0].type == PARAMETER
+            and inputs[0].rank < 2
+        ):
+            return self.stored.weight(
+                name, inputs[0].shape, inputs[0].dtype, self.roles.is_trained(name, inputs[0].size)
+            )
         return None
 
     def _results(self, node: Any, infos: Mapping[str, Any]) -> list[tuple[Shape, str]] | None:
@@ -164,13 +165,16 @@ class Program:
                 return None
         return results
 
-    def _inferred(self, node: Any) -> dict[str, Any]:
+    def _types(self, node: Any) -> dict[str, Any]:
         operands = {name: value for name in node.input if isinstance(value := self.values.get(name), Value)}
-        types = {name: helper.make_tensor_type_proto(_CODES[x.dtype], x.shape) for name, x in operands.items()}
+        return {name: helper.make_tensor_type_proto(_CODES[x.dtype], x.shape) for name, x in operands.items()}
+
+    def _inferred(self, node: Any) -> dict[str, Any]:
+        types = self._types(node)
         known = {
             name: helper.make_tensor(name, _CODES[x.dtype], x.shape, listed(x, name))
-            for name, x in operands.items()
-            if x.size <= 64 and elements(x) is not None
+            for name in types
+            if (x := self.values[name]).size <= 64 and elements(x) is not None
         }
         try:
             schema = onnx.defs.get_schema(node.op_type, self.opset, node.domain)

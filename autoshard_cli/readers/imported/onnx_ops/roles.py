@@ -30,16 +30,20 @@ class Roles:
         self.is_from_torch = model.producer_name == "pytorch"
         self.is_scripted = not any(node.metadata_props for node in graph.node)
         self.uses: dict[str, list[tuple[Any, int]]] = defaultdict(list)
-        for node in graph.node:
+        nodes = list(graph.node)
+        for node in nodes:
+            nodes += [inner for attribute in node.attribute for inner in attribute.g.node]
             for slot, name in enumerate(node.input):
                 self.uses[name].append((node, slot))
         # PyTorch's current exporter lists its parameters, and says which of them a folded constant came from.
         signature = metadata(graph).get("pkg.torch.export.ExportedProgram.graph_signature", "")
         self.listed = {name: kind == "PARAMETER" for kind, name in _SIGNATURE_LINE.findall(signature)}
+        self.folded: set[str] = set()
         for info in graph.value_info:
             sources = re.findall(r"'([^']*)'", metadata(info).get("pkg.onnxscript.optimizer.folded_from", ""))
             if any(map(self.listed.get, sources)):
                 self.listed[info.name] = True
+                self.folded.add(info.name)
 
     def fills(self, name: str, slots: dict[str, Any], depth: int = 4) -> bool:
         """Whether a tensor, or a view of it, is one of these inputs of some node."""
@@ -48,6 +52,10 @@ class Roles:
             or (depth and node.op_type in _VIEWS and not slot and self.fills(node.output[0], slots, depth - 1))
             for node, slot in self.uses[name]
         )
+
+    def is_weight(self, name: str) -> bool:
+        """Whether its name or its use says so."""
+        return self.fills(name, _WEIGHT_SLOTS) or bool(_WEIGHT_NAME.search(name))
 
     def is_buffer(self, name: str) -> bool:
         if name in self.listed:
@@ -58,7 +66,7 @@ class Roles:
         """Of a stored float tensor."""
         if name in self.listed or self.is_buffer(name):
             return not self.is_buffer(name)
-        if self.fills(name, _WEIGHT_SLOTS) or _WEIGHT_NAME.search(name):
+        if self.is_weight(name):
             return True
         if not self.is_from_torch:
             return size > 1 and not self.fills(name, {"Resize": (1, 2), "Upsample": (1,), "OneHot": (2,)})
