@@ -22,8 +22,8 @@ class Tuning:
     torus_axes: int = 1  # of the innermost level; a ring runs along each in turn
     bucket_bytes: float = 5e8  # the most that fused parameters send in one collective
 
-    activation_overlap: float = 0.4  # the share of gathers and reductions of activations hidden behind compute
-    parameter_overlap: float = 0.9  # the share of gradient and parameter traffic that compute can hide
+    activation_overlap: float = 0.25  # the share of gathers and reductions of activations hidden behind compute
+    parameter_overlap: float = 0.9  # the same for what can be sent ahead: parameters, gradients, second gathers
     pipeline_overlap: float = 0.5  # the share of sends between stages hidden behind compute
 
     gradient_bytes: float = 4  # per element: gradients accumulate in float32

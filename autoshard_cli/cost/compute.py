@@ -22,6 +22,7 @@ class Roofline:
         self.tuning = topology.tuning
         self.bandwidth = self.device.memory_bandwidth * self.tuning.memory_efficiency
         self._traffic = cache(self._count_traffic)
+        self.matmul_rate = cache(self._matmul_rate)
 
     def seconds(self, candidates: Candidates) -> tuple[Floats, Floats]:
         """Forward and backward, for each candidate.
@@ -51,7 +52,7 @@ class Roofline:
         state = self.tuning.optimizer_bytes + max(width, 4)
         return elements * ((3 * max(width, self.tuning.gradient_bytes) + 2 * state + width) / self.bandwidth)
 
-    def matmul_rate(self, site: Site) -> float:
+    def _matmul_rate(self, site: Site) -> float:
         """FLOPs a second."""
         return self.peak(next(filter(is_float, site.dtypes), site.dtypes[0])) * self.tuning.matmul_efficiency
 

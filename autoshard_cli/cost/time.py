@@ -27,12 +27,12 @@ class TimeModel:
         self.roofline = Roofline(topology)
         self._move_terms = lru_cache(maxsize=4096)(self._terms)
         # Stacks hide gathers and reductions behind the products beside them, but an AllToAll blocks.
-        self._phases_exposed = 1 - self.tuning.activation_overlap * (_PHASES[0] != EXCHANGE)[:, None]
+        self._phases_exposed = 1 - self.tuning.activation_overlap * (_PHASES[0] != EXCHANGE)
         self._between_stages = lru_cache(maxsize=None)(self.links.between_stages)
 
     def operator(self, candidates: Candidates) -> Costs:
         site = candidates.site
-        kernels = *self.roofline.seconds(candidates), *self.roofline.launch_seconds(site)
+        kernels: list[Floats | float] = [*self.roofline.seconds(candidates), *self.roofline.launch_seconds(site)]
         costs = dict(zip(COMPUTE, kernels, strict=True))
         if not any(forward_steps(site, family.finish) for family in candidates.families):
             return costs
@@ -43,8 +43,10 @@ class TimeModel:
                 if step.kind != "RealDiv":
                     price = self.links.price(family.matrix, forward_group(site, family, step))
                     size = forward_bytes(site, candidates.passes, family, step)
-                    seconds[: 1 + step.backward] += price.seconds(step.kind, size)
-            return seconds * (1 - self.tuning.activation_overlap)
+                    # A kernel waits for its own exchanges; only the sum that completes its output can overlap.
+                    exposed = 1 - self.tuning.activation_overlap * (step.exchange is None)
+                    seconds[: 1 + step.backward] += exposed * price.seconds(step.kind, size)
+            return seconds
 
         there, back = candidates.each(exchanges)
         return costs | {Channel.EXCHANGE_FORWARD: there, Channel.EXCHANGE_BACKWARD: back}
@@ -60,13 +62,13 @@ class TimeModel:
         return {Channel.MOVE_FORWARD: forward, Channel.MOVE_BACKWARD: forward * edge.gradient + again * edge.use.saves}
 
     def _terms(self, matrix: Matrix, moves: Moves) -> Floats:
-        """[each move or its gather alone, power, move]: `Price.seconds` by powers of the root of the whole's bytes."""
+        """[whole or gather again, power, move]: `Price.seconds` by powers of the root of the whole's bytes."""
         p = moves.phases
         price = self.links.price(matrix, np.stack([p.scatter, p.reduce, p.exchange, p.gather]))
         pieces = group_sizes(matrix)[np.stack([p.before_scatter, p.before_exchange, p.before_exchange, p.after_gather])]
         latency, rate = price.latency[_PHASES], price.rate[_PHASES] / pieces
-        terms = np.stack([latency, np.sqrt(latency * rate), rate]) * self._phases_exposed
-        return np.stack([terms.sum(1), terms[:, -1]])
+        terms = np.stack([latency, np.sqrt(latency * rate), rate])
+        return np.stack([self._phases_exposed @ terms, (1 - self.tuning.parameter_overlap) * terms[:, -1]])
 
     def parameter(self, replicas: Replicas, user: Candidates, rows: slice) -> Costs:
         """Parameter traffic is prefetched, so it hides behind its share of one microbatch's compute."""
@@ -75,7 +77,7 @@ class TimeModel:
         backward = 2 * forward
         gatherers, mirrors = self._groups(replicas)
         share = 1 / stored.bucket
-        gather = gatherers.seconds("AllGather", elements * replicas.width, share)
+        gather = gatherers.seconds("AllGather", elements * replicas.width, share) if gatherers else 0.0
         fetch = self._exposed(gather, forward)
         # In every microbatch, flat shards are copied between the collective's buffer and the tensors. Nothing hides it.
         copy = elements * (replicas.shards > 1) / self.roofline.bandwidth if storage.zero >= 2 else 0.0
@@ -84,9 +86,9 @@ class TimeModel:
             return {Channel.PARAMETER_FORWARD: fetch + unpack}
 
         gradient = elements * self.sync_width(replicas.width)
-        scatter = gatherers.seconds("ReduceScatter", gradient, share)
-        mirror = mirrors.seconds("AllReduce", gradient / replicas.shards, share)
-        costs = {
+        scatter = gatherers.seconds("ReduceScatter", gradient, share) if gatherers else 0.0
+        mirror = mirrors.seconds("AllReduce", gradient / replicas.shards, share) if mirrors else 0.0
+        costs: dict[Channel, Floats | float] = {
             Channel.UPDATE: self.roofline.update_seconds(elements / replicas.shards, replicas.width),
             Channel.TIE: self._between_stages(user.devices).seconds("NeighborExchange", gradient),
         }
@@ -105,12 +107,15 @@ class TimeModel:
     def sync_width(self, width: int) -> int:
         return max(width, 4) if self.policy.gradient_fp32_sync else width
 
-    def _exposed(self, traffic: Floats, compute: float) -> Floats:
-        return traffic - np.minimum(traffic * self.tuning.parameter_overlap, compute)
+    def _exposed(self, traffic: Floats | float, compute: float) -> Floats:
+        return np.maximum(traffic * (1 - self.tuning.parameter_overlap), traffic - compute)
 
-    def _groups(self, replicas: Replicas) -> tuple[Price, Price]:
+    def _groups(self, replicas: Replicas) -> tuple[Price | None, Price | None]:
         """Of the devices that gather a parameter's shards, and of those that mirror them."""
         matrix, size = replicas.family.matrix, replicas.storage.shard
+        if size is None:
+            price = self.links.price(matrix, replicas.mask)
+            return (price, None) if replicas.storage.zero else (None, price)
         sharded = replicas.shards > 1
         if not size:
             gatherers = replicas.mask * sharded

@@ -92,7 +92,8 @@ def replay(run):
     cost = api.plan(graph_of(run), devices=run["gpus"], topology=topology, recipe=recipe, **given).cost
     seconds = run["measured"].get("step_s") or run["derived"]["step_s"]
     gib = run["measured"].get("peak_allocated_gib")
-    label = f"{run['model']} {recipe} batch={run['global_batch']} seq={run['seq']} recompute={run['recompute']}"
+    recompute = run["recompute"] or "unstated"
+    label = f"{run['model']} {recipe} batch={run['global_batch']} seq={run['seq']} recompute={recompute}"
     return Result(
         run["source"], label, seconds, cost.step_seconds / seconds - 1, gib and cost.memory_bytes / 2**30 / gib - 1
     )

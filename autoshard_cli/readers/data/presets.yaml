@@ -54,7 +54,7 @@ presets:
       levels: &hopper-levels
         - {name: node, size: 8, bandwidth: 450 GB/s, latency: 10 us}
         - {name: cluster, size: auto, bandwidth: 50 GB/s, latency: 20 us}
-      tuning: &hopper-tuning {matmul_efficiency: 0.63, switch_reduction: 0.69}
+      tuning: &hopper-tuning {matmul_efficiency: 0.63, attention_efficiency: 0.65, switch_reduction: 0.69}
 
   h200-sxm:
     sources: [ml-engineering, torchtitan, calculon]
@@ -75,7 +75,7 @@ presets:
       levels:
         - {name: node, size: 8, bandwidth: 900 GB/s, latency: 10 us}
         - {name: cluster, size: auto, bandwidth: 50 GB/s, latency: 20 us}
-      tuning: {matmul_efficiency: 0.46, switch_reduction: 0.6}
+      tuning: {matmul_efficiency: 0.46, attention_efficiency: 0.85, switch_reduction: 0.6}
 
   mi300x:
     sources: [ml-engineering, calculon]

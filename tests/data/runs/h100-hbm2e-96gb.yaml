@@ -4,4 +4,4 @@ device: {memory: 96 GiB, memory_bandwidth: 2400 GB/s, flops: {bfloat16: 912 TFLO
 levels:
   - {name: node, size: 8, bandwidth: 450 GB/s, latency: 10 us}
   - {name: cluster, size: auto, bandwidth: 50 GB/s, latency: 20 us}
-tuning: {matmul_efficiency: 0.63, switch_reduction: 0.69}
+tuning: {matmul_efficiency: 0.63, attention_efficiency: 0.65, switch_reduction: 0.69}
