@@ -52,6 +52,11 @@ class Document:
         place = self._place(steps, key)
         return Location(self.file, place[0], place[1]) if place else Location(self.file)
 
+    def spelling(self, *steps: str | int) -> str | None:
+        """A scalar as it is written."""
+        place = self._place(steps, False)
+        return place[2] if place and isinstance(place[2], str) else None
+
     def report(self, cause: str, fix: str | None, where: Location | None) -> None:
         if (problem := Problem(cause, fix, where)) not in self.problems:
             self.problems.append(problem)
@@ -110,9 +115,9 @@ class Document:
                 parent.setdefault(complaint.meant, value)
             return True
         # YAML reads `no` and `007` as a boolean and a number; where text is wanted they are names.
-        place = self._place(complaint.steps, False)
-        if place and isinstance(place[2], str) and place[2] and not isinstance(parent[last], str):
-            parent[last] = place[2]
+        text = self.spelling(*complaint.steps)
+        if text and not isinstance(parent[last], str):
+            parent[last] = text
             return True
         return False
 

@@ -18,7 +18,10 @@ class Section(BaseModel):
     @classmethod
     def _skip_blanks(cls, data: Any) -> Any:
         """A key with nothing after it, as when its lines are commented out, is an absent key."""
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+        if not isinstance(data, dict) or None not in data.values():
+            return data
+        optional = {field.alias or name for name, field in cls.model_fields.items() if not field.is_required()}
+        return {key: value for key, value in data.items() if value is not None or key not in optional}
 
 
 def parsed_by(parse: Callable[[Any], Any]) -> PlainValidator:

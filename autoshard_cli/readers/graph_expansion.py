@@ -18,7 +18,7 @@ from autoshard_cli.readers.name_patterns import fill_pattern
 Tensors = Sequence[str | None]
 """Names in the graph; None stands for a tensor that a reported fault kept from being made."""
 
-_MOST_SUGGESTIONS = 2000
+_MOST_SUGGESTIONS = 500
 
 
 @dataclass(slots=True)
@@ -31,6 +31,7 @@ class Copy:
     stage: int | None = None
     renamed: Mapping[str, str] = field(default_factory=dict)
     arguments: Mapping[str, str | None] = field(default_factory=dict)
+    stands_for: int = 1  # the first copy counts for all, so that a limit is met at once; the others for none
 
     def full_name(self, member: str) -> str:
         return _short(self.renamed.get(member) or self.prefix + member)
@@ -55,6 +56,7 @@ class Expansion:
         self.top = Copy(top)
         self.blocks = blocks
         self._made: dict[str, Tensors] = {}  # by path, such as layers.0.up
+        self._results = 0
         self._rules: set[Rule] = set()
         self._reported: set[Steps] = set()
 
@@ -134,8 +136,11 @@ class Expansion:
             for shape in rule.output_shapes:
                 limits.check_shape(shape)
             self._rules.add(rule)
-        if len(self.builder.tensors) > limits.TENSORS:
-            self.document.report(f"the graph is past the limit of {limits.TENSORS:,} tensors", None, checked.where)
+        self._results += len(outputs) * copy.stands_for
+        if self._results > limits.RESULTS:
+            self.document.report(
+                f"the graph is past the limit of {limits.RESULTS:,} computed tensors", None, checked.where
+            )
             self.document.raise_problems()
         if checked.dim_names and len(checked.dim_names) != (rank := len(rule.outputs[0])):
             raise InputError(f"operator {step.name!r}: {len(checked.dim_names)} names for {rank} dimensions")
@@ -155,7 +160,9 @@ class Expansion:
                 for member, names in step.names.items()
             }
             arguments = dict(zip(block.inputs, [*outputs, *inputs[len(outputs) :]], strict=True))
-            copy = Copy(scope, f"{path}.", prefix, stage, renamed, arguments)
+            copy = Copy(
+                scope, f"{path}.", prefix, stage, renamed, arguments, 0 if index else outer.stands_for * checked.copies
+            )
             self.expand(copy)
             outputs = [self.resolve(copy, name, scope.at, "outputs", slot) for slot, name in enumerate(block.outputs)]
             self._made[path] = outputs

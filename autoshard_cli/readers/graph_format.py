@@ -37,7 +37,7 @@ class Step(Section):
     prefix: Name | None = Field(None, description="What its members' names start with; 'NAME.{i}.' if absent.")
     names: dict[str, Names] = Field(
         {},
-        description="Names for members, in place of prefix and member: one for each copy, or a pattern like 'mm_{2*i+1}'.",
+        description="Whole names for some members: one for each copy, or a pattern like 'mm_{2*i+1}'.",
     )
 
 

@@ -170,7 +170,9 @@ class ScopeChecker:
         if definition is None:
             return False
         attrs = {
-            key: self._attempt(subject, (*at, "attrs", key), self._attribute, value, definition, key)
+            key: self._attempt(
+                subject, (*at, "attrs", key), self._attribute, value, definition, key, (*at, "attrs", key)
+            )
             for key, value in step.attrs.items()
             if value is not None
         }
@@ -178,16 +180,18 @@ class ScopeChecker:
         checked.dim_names = tuple(step.dim_names or self._dim_names(step.attrs.get("shape")))
         return None not in attrs.values()
 
-    def _attribute(self, value: Any, definition: Definition, key: str, depth: int = 0) -> Any:
+    def _attribute(self, value: Any, definition: Definition, key: str, at: Steps) -> Any:
         """The value with its expressions computed."""
-        if isinstance(value, dict) or depth > limits.RANK:
+        if isinstance(value, dict) or len(at) > limits.FILE.nesting:
             raise InputError(f"attribute {key!r} must be a number, text, or a list of them")
         if isinstance(value, list):
             if key == "shape":
                 limits.check_shape([1] * len(value))
-            return [self._attribute(each, definition, key, depth + 1) for each in value]
+            return [self._attribute(each, definition, key, (*at, index)) for index, each in enumerate(value)]
         kind = definition.kinds.get(key)
         is_numeric = kind and kind.read not in _NOT_NUMBERS and not isinstance(kind.default, str)
+        if is_numeric and isinstance(value, bool) and self.document.spelling(*at) in self.dims:
+            value = self.document.spelling(*at)  # a dimension called `no` or `on`
         is_expression = is_numeric and isinstance(value, str) and value not in ("inf", "-inf")
         return evaluate_number(value, self.dims) if is_expression else value
 

@@ -47,6 +47,10 @@ class _Writer:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.batch = trace_axis(graph, "batch", 0)
+        # A static export has no dims, but its reader names the batch.
+        given = [graph.tensors[name] for name in graph.inputs]
+        named = {name: size for each in given for name, size in zip(each.dim_names, each.shape, strict=True) if name}
+        self.dims = named | dict(graph.dims)
         self.used_dims: set[str] = set()
         self.settings = dict(zip(graph.ops, self._settings(), strict=True))
         self.references = {name: name for name in graph.tensors} | {op.outputs[0]: op.name for op in graph.ops}
@@ -71,7 +75,7 @@ class _Writer:
             "name": graph.name,
             "notes": list(graph.notes),
             "dtype": graph.dtype,
-            "dims": {name: size for name, size in graph.dims.items() if name in self.used_dims},
+            "dims": {name: size for name, size in self.dims.items() if name in self.used_dims},
             "rules": {d.name: _Line(d.declaration or {}, **({"opaque": True} if d.opaque else {})) for d in own},
             "inputs": inputs,
             "parameters": parameters,
@@ -108,7 +112,7 @@ class _Writer:
             "outputs": [made[number] for number in repeat.carried.values()],
         })  # fmt: skip
 
-        copies = "layers" if graph.dims.get("layers") == len(ops) else len(ops)
+        copies = "layers" if self.dims.get("layers") == len(ops) else len(ops)
         self.used_dims.add(str(copies))
         name = self._name_of_use(naming.prefix, {name for names in full_names for name in names})
         use = {"name": name, "block": block, "repeat": copies, "inputs": [self.references[each] for each in arguments]}
@@ -151,7 +155,7 @@ class _Writer:
             reader.tensors[output.name] = output
             if "shape" in attrs and "shape" in op.definition.kinds:
                 attrs["shape"] = self._target_shape(output, attrs["shape"])
-                stated = tuple(size if size in graph.dims else None for size in attrs["shape"])
+                stated = tuple(size if size in self.dims else None for size in attrs["shape"])
                 inferred = stated if any(stated) else inferred
             names = None if inferred == output.dim_names else list(output.dim_names)
             pins = {"strategy": op.strategy, "stage": op.stage}
@@ -162,7 +166,7 @@ class _Writer:
         """A `shape` attribute that follows the batch, so that --dim still works on the file."""
         sizes = self._sizes(output)
         at, batch = self.batch.dims.get(output.name), self.batch.size
-        if at is not None and batch > 1 and self.graph.dims.get("batch") == batch and isinstance(sizes[at], int):
+        if at is not None and batch > 1 and self.dims.get("batch") == batch and isinstance(sizes[at], int):
             multiple = output.shape[at] // batch
             sizes[at] = f"{multiple} * batch" if multiple > 1 else "batch"
             self.used_dims.add("batch")
@@ -170,7 +174,7 @@ class _Writer:
 
     def _sizes(self, tensor: Tensor) -> list[int | str]:
         pairs = zip(tensor.dim_names, tensor.shape, strict=True)
-        sizes = [name if name and self.graph.dims.get(name) == size else size for name, size in pairs]
+        sizes = [name if name and self.dims.get(name) == size else size for name, size in pairs]
         self.used_dims.update(size for size in sizes if isinstance(size, str))
         return sizes
 

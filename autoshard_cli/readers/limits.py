@@ -11,12 +11,13 @@ from autoshard_cli.errors import InputError
 class FileLimits:
     bytes: int = 64 * 2**20
     values: int = 3_000_000  # keys, scalars, lists and mappings of a YAML file, with aliases expanded
+    aliased: int = 1_000_000  # the values that aliases stand for
     nesting: int = 64
 
 
 FILE = FileLimits()
 OPERATORS = 1_000_000  # with blocks expanded; parameters and copies of blocks have the same limit
-TENSORS = 2_000_000
+RESULTS = 4_000_000
 OPERANDS = 16_000_000  # inputs and attribute values, with blocks expanded
 CONFIG_LAYERS = 10_000
 BLOCK_NESTING = 32

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from autoshard_cli.errors import InputError, Location
@@ -14,7 +15,13 @@ _WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".gguf", ".h
 
 def read_model(source: str, dims: Mapping[str, int], dtype: str | None) -> Graph:
     """`source` is a path, or `-` for standard input. `dims` and `dtype` override the model's own."""
-    dtype = None if dtype is None else parse_float_dtype(dtype)
+    graph = _read(source, dims, None if dtype is None else parse_float_dtype(dtype))
+    # By first use, so that a model gives the same plan whichever kind of file holds it.
+    order = dict.fromkeys(name for op in graph.ops for name in op.inputs if name in graph.parameters)
+    return replace(graph, parameters={name: graph.parameters[name] for name in (*order, *sorted(graph.parameters))})
+
+
+def _read(source: str, dims: Mapping[str, int], dtype: str | None) -> Graph:
     path = Path(source)
     suffix = path.suffix.lower()
     if source != "-" and os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long

@@ -5,8 +5,8 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
 
-from autoshard_cli.ops.dtypes import FLOAT_WIDTHS, WIDTHS
 from autoshard_cli.ops import library  # noqa: F401 - it registers the operators
+from autoshard_cli.ops.dtypes import FLOAT_WIDTHS, WIDTHS
 from autoshard_cli.ops.registry import BUILT_IN
 from autoshard_cli.readers.graph_format import GraphFile
 from autoshard_cli.readers.topology_file import presets

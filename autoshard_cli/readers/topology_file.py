@@ -80,8 +80,8 @@ def _preset(name: str) -> _PresetEntry:
         raise InputError(f"there is no preset for {name!r}: {catalogue.left_out[name]}", fix)
     if name not in catalogue.presets:
         near = [each for each in catalogue.presets if name and name in each]
-        fix = f"Did you mean {' or '.join(map(repr, near))}?" if near else did_you_mean(name, catalogue.presets)
-        raise InputError(f"no preset is named {name!r}", fix or f"The presets are {', '.join(catalogue.presets)}.")
+        hint = f"Did you mean {' or '.join(map(repr, near))}?" if near else did_you_mean(name, catalogue.presets)
+        raise InputError(f"no preset is named {name!r}", hint or f"The presets are {', '.join(catalogue.presets)}.")
     return catalogue.presets[name]
 
 
@@ -105,6 +105,7 @@ def _from_file(document: Document, devices: int | None) -> Topology:
     for index, level in enumerate(file.levels[:-1]):
         if level.size == "auto":
             document.report("only the last level's size may be 'auto'", None, document.where("levels", index, "size"))
+            document.raise_problems()
     capacity = prod(level.size for level in file.levels if level.size != "auto")
     if capacity > limits.DEVICES:
         document.report(

@@ -12,6 +12,7 @@ from autoshard_cli.readers.fields import NUMBER, ByteRate, Flops, Latency, LinkR
 _TUNING_BY_LAST_WORD: dict[str, Any] = {
     "efficiency": Annotated[float, Field(ge=1e-6, le=1), NUMBER],
     "overlap": Annotated[float, Field(ge=0, le=1), NUMBER],
+    "axes": Annotated[int, Field(ge=1, le=limits.LEVELS), NUMBER],
     "seconds": Latency,
 }
 
@@ -51,4 +52,4 @@ class TopologyFile(Section):
     levels: list[LevelEntry] = Field(
         [], max_length=limits.LEVELS, description="Innermost first; the preset's if absent."
     )
-    tuning: TuningEntry | None = Field(None, description="Constants of the time and memory models.")  # type: ignore[valid-type]
+    tuning: TuningEntry | None = Field(None, description="Constants of the time and memory models.")

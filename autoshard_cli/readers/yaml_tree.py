@@ -67,6 +67,7 @@ class _TreeBuilder:
         self.open = [self.documents]
         self.anchors: dict[str, tuple[Any, Place, int, int]] = {}
         self.values = 0
+        self.aliased = 0
 
     def at(self, place: Place) -> Location:
         return Location(self.file, place[0], place[1])
@@ -86,11 +87,15 @@ class _TreeBuilder:
                 fix = f"Put &{event.anchor} on a value that ends before this line."
                 raise InputError(f"no anchor is named {event.anchor!r}", fix, Location(self.file, line, column))
             data, place, values, height = self.anchors[event.anchor]
+            self.aliased += values
+            if self.aliased > self.limits.aliased:
+                cause = f"aliases expand past the limit of {self.limits.aliased:,} values"
+                raise InputError(cause, None, Location(self.file, line, column))
             self.count(values, height, line, column)
             return self.add(data, (line, column, place[2]), height)
         if event.tag and event.tag not in _TAGS:
             raise InputError(f"the tag {event.tag!r} is not supported", "Remove it.", Location(self.file, line, column))
-        self.count(1, 0, line, column)
+        self.count(1 + len(event.value) // 100 if kind is yaml.ScalarEvent else 1, 0, line, column)
         if kind is not yaml.ScalarEvent:
             shape = dict if kind is yaml.MappingStartEvent else list
             return self.open.append(_Open(shape(), (line, column, shape()), event.anchor, self.values - 1))
@@ -103,7 +108,7 @@ class _TreeBuilder:
     def count(self, values: int, height: int, line: int, column: int) -> None:
         self.values += values
         if self.values > self.limits.values:
-            cause = f"with its aliases expanded, the file is past the limit of {self.limits.values:,} values"
+            cause = f"the file is past the limit of {self.limits.values:,} values"
             raise InputError(cause, None, Location(self.file, line, column))
         if len(self.open) + height > self.limits.nesting:
             cause = f"nesting is past the limit of {self.limits.nesting} levels"

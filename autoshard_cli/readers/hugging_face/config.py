@@ -95,7 +95,7 @@ def read_config(document: Document, dims: Mapping[str, int], dtype: str | None) 
     except InputError as error:
         raise InputError.of(_first_of_each_kind(error.problems)) from None
     assumed = [
-        f"a config gives no {name}: it is {n} unless --dim {name}=N is given" for name, n in defaults.items() if name not in dims
+        f"a config has no {name}: it is {n} without --dim {name}=N" for name, n in defaults.items() if name not in dims
     ]
     stem = Path(document.file).stem
     return replace(graph, name=model_type if stem in ("config", "<stdin>") else stem, notes=(*assumed, *graph.notes))
