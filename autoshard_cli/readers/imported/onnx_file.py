@@ -19,6 +19,7 @@ from autoshard_cli.readers.imported.onnx_ops.roles import Roles
 from autoshard_cli.readers.imported.symbols import Dimensions
 
 OLDEST_OPSET = 9
+_UNNAMED = ("", "?", "-1", "None")  # as converters write a dimension that could be any
 
 
 def read_onnx(path: Path, dims: Mapping[str, int], dtype: str | None) -> Graph:
@@ -35,7 +36,9 @@ def read_onnx(path: Path, dims: Mapping[str, int], dtype: str | None) -> Graph:
         weights = roles.given_weights(given)
         # Unnamed leading dimensions are all the batch; any other one is named after its place.
         shapes = {
-            info.name: [n if n != "" else f"{info.name}_{at}" if at else "batch" for at, n in enumerate(extents(info))]
+            info.name: [
+                n if n not in _UNNAMED else f"{info.name}_{at}" if at else "batch" for at, n in enumerate(extents(info))
+            ]
             for info in given
         }
         dimensions = Dimensions({name: shape for name, shape in shapes.items() if name not in weights}, dims)

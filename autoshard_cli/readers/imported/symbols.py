@@ -78,6 +78,12 @@ def _symbol(node: ast.AST) -> str | None:
     return None
 
 
+def _lone(text: str) -> str:
+    """The symbol's name if the text is just one symbol, or else the text."""
+    tree = _parse(text)
+    return (tree and _symbol(tree)) or text
+
+
 def symbols_in(text: str) -> list[str]:
     """The symbols of an expression. Text that is no expression, such as `batch size`, is itself one symbol."""
 
@@ -132,11 +138,15 @@ class Dimensions:
         self.first = list(next(iter(inputs.values()), ()))
         self.places: dict[str, str] = {}
         by_position: dict[int, set[str]] = {}
-        for name, shape in inputs.items():
-            for position, extent in enumerate(shape):
-                for symbol in symbols_in(extent) if isinstance(extent, str) else ():
-                    self.places.setdefault(symbol, f"dimension {position} of {name!r}")
-                    by_position.setdefault(position, set()).add(symbol)
+        texts = [(name, at, n) for name, shape in inputs.items() for at, n in enumerate(shape) if isinstance(n, str)]
+        lone = {_lone(text) for _, _, text in texts}
+        for name, position, text in texts:
+            symbols, place = symbols_in(text), f"dimension {position} of {name!r}"
+            # Free text, such as `batch-size`, is a name unless it is an expression over other dimensions.
+            if not symbols or not (lone.issuperset(symbols) or "Symbol(" in text):
+                symbols = [text]
+            self.places |= {symbol: place for symbol in symbols if symbol not in self.places}
+            by_position.setdefault(position, set()).update({_lone(text)}.intersection(symbols))
         self.names = {symbol: symbol for symbol in self.places}
         for position, friendly in enumerate(FRIENDLY_NAMES):
             unnamed = [symbol for symbol in by_position.get(position, ()) if self.names[symbol] not in FRIENDLY_NAMES]
@@ -156,8 +166,7 @@ class Dimensions:
 
     def dim_names(self, shape: Sequence[Extent]) -> tuple[str | None, ...]:
         """Of an input. A fixed first dimension is the batch if it is the first input's, and no other of that one's."""
-        texts = [extent if isinstance(extent, str) else "" for extent in shape]
-        names = [self.names.get(((tree := _parse(text)) and _symbol(tree)) or text) for text in texts]
+        names = [self.names.get(_lone(extent)) if isinstance(extent, str) else None for extent in shape]
         if shape and list(shape[:1]) == self.first[:1] and self.first.count(shape[0]) == 1:
             names[0] = names[0] or ("batch" if isinstance(shape[0], int) else None)
         return tuple(names)

@@ -140,7 +140,7 @@ def assemble(draft: Draft, name: str, results: Sequence[Value], dims: Mapping[st
         value = needed.resolve(value)
         return tensors[value.inputs[0]][value.attrs["slot"]] if value.type == FURTHER_OUTPUT else tensors[value][0]
 
-    names = _names(operators, splits, set(builder.tensors))
+    names = _names(operators, splits, {name.removesuffix(":0") for name in builder.tensors} | set(builder.tensors))
     for value in operators:
         assert value.operation
         if value.remark:

@@ -19,10 +19,10 @@ HIDDEN = -1e4  # added to a score, this leaves no weight beside a visible key
 _OF_DIFFERENCE = {"Sub", "Less", "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual"}
 
 
-def _diagonals(mask: Value, rows: Any, columns: Any) -> Any:
+def _diagonals(mask: Value, rows: Any, columns: Any, depth: int = 12) -> Any:
     """The mask at these rows and columns, one on each diagonal; None unless it is constant along all diagonals."""
     mask = compact(mask)
-    if not mask.is_known or prod(mask.shape[:-2]) > 1:
+    if not depth or not mask.is_known or prod(mask.shape[:-2]) > 1:
         return None
     if mask.size <= FOLDED or mask.array is not None:
         if (array := elements(mask)) is None:
@@ -31,12 +31,12 @@ def _diagonals(mask: Value, rows: Any, columns: Any) -> Any:
         is_even = mask.size == 1 or (mask.size == grid.size and (grid[1:, 1:] == grid[:-1, :-1]).all())
         return grid[rows, columns] if is_even else None
     if mask.type == "Reshape" and mask.inputs[0].shape[-2:] == mask.shape[-2:]:
-        return _diagonals(mask.inputs[0], rows, columns)
+        return _diagonals(mask.inputs[0], rows, columns, depth - 1)
     if mask.type in _OF_DIFFERENCE and all(x.size <= FOLDED and x.size < mask.size for x in mask.inputs):
         ramps = [(elements(x), rows if x.shape[-1] == 1 else columns) for x in mask.inputs]
         return run(mask, [ramp.ravel()[at] for ramp, at in ramps]) if all(is_ramp(r) for r, _ in ramps) else None
     if mask.operation and mask.operation.definition.family in ("arithmetic", "activation"):
-        inputs = [_diagonals(x, rows, columns) for x in mask.inputs]
+        inputs = [_diagonals(x, rows, columns, depth - 1) for x in mask.inputs]
         return run(mask, inputs) if all(each is not None for each in inputs) else None
     return None
 
@@ -61,16 +61,16 @@ def _band(visible: Any, ahead: Any) -> dict[str, Any] | None:
     return None
 
 
-def _terms(mask: Value) -> list[Value]:
+def _terms(mask: Value, depth: int = 6) -> list[Value]:
     """Masks that together hide and add what this one does."""
     mask = uncast(compact(mask))
     if mask.type in ("LogicalAnd", "Add") and len(mask.inputs) == 2 and (mask.type == "Add") == is_float(mask.dtype):
-        if all(x.dtype == mask.dtype for x in mask.inputs):
-            return [term for x in mask.inputs for term in _terms(x)]
+        if depth and all(x.dtype == mask.dtype for x in mask.inputs):
+            return [term for x in mask.inputs for term in _terms(x, depth - 1)]
     elif mask.type == "Select" and mask.inputs[0].dtype == "bool" and is_float(mask.dtype):
         condition, fills = mask.inputs[0], tuple(map(number, mask.inputs[1:]))
         if fills in ((0, -inf), (-inf, 0)):
-            return _terms(unary("LogicalNot", condition) if fills[0] else condition)
+            return _terms(unary("LogicalNot", condition) if fills[0] else condition, depth)
     return [mask]
 
 

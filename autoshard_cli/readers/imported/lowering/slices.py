@@ -6,7 +6,7 @@ from itertools import accumulate
 from math import prod
 
 from autoshard_cli.ops.call import require
-from autoshard_cli.readers.imported.lowering.constants import Number, constant, full
+from autoshard_cli.readers.imported.lowering.constants import Number, full
 from autoshard_cli.readers.imported.lowering.draft import EMPTY, Value, redo
 from autoshard_cli.readers.imported.lowering.views import groups, reshape, sparingly, transpose, unsqueeze, with_extent
 
@@ -114,7 +114,7 @@ def pad(x: Value, margins: Sequence[tuple[int, int]], mode: str = "constant", va
     for axis, (before, after) in enumerate(paddings):
         extent = x.shape[axis]
         if mode == "edge":
-            edges = [constant(x.draft, [end] * count, "int64") for end, count in ((0, before), (extent - 1, after))]
+            edges = [full(x.draft, [count], end, "int64") for end, count in ((0, before), (extent - 1, after))]
             left, right = (sparingly("Gather", x, edge, axis=axis) if edge.size else edge for edge in edges)
         else:
             require(mode in ("reflect", "wrap"), f"the padding mode {mode!r} is unknown")

@@ -16,6 +16,7 @@ from autoshard_cli.readers.imported.onnx_ops.node import Node
 
 # How far each rounding of Resize's "nearest" mode lies from rounding down. Ties go down with the shorter step.
 _ROUNDINGS = {"floor": 0.0, "round_prefer_ceil": 0.5, "round_prefer_floor": 0.5 - 1e-7, "ceil": 1 - 1e-7}
+_CELLS = {"LSTM": ("lstm", [0, 2, 3, 1]), "GRU": ("gru", [1, 0, 2]), "RNN": ("tanh", [0])}
 
 
 def _spans(node: Node, taps: Sequence[int]) -> list[int]:
@@ -61,10 +62,42 @@ def _epsilon(node: Node) -> float:
     return float(node.get("epsilon", 1e-5))
 
 
-LAYERS: Converters = Converters(
+def _recurrent(cell: str, gates: Sequence[int]) -> Converter:
+    """`gates` is where ONNX keeps each gate of PyTorch's order."""
+
+    def convert(node: Node, x: Value, weight: Value, recurrence: Value, *given: Value | None) -> list[Value]:
+        bias, lengths, hidden, memory, peepholes = [*given, *[None] * 5][:5]
+        functions = {name.decode().lower() for name in node.get("activations", [])}
+        is_plain = not (
+            lengths or peepholes or {"clip", "input_forget", "layout"} & {k for k, v in node.attrs.items() if v}
+        )
+        require(is_plain and functions <= {"tanh", "relu" if cell == "tanh" else "sigmoid"}, "this variant has no rule")
+        require(cell != "gru" or node.get("linear_before_reset"), "a GRU that resets before its product has no rule")
+        require(hidden or not memory, "a first cell state without a first hidden state has no rule")
+
+        def reordered(packed: Value) -> Value:
+            parts = slices.split(packed, 0, [packed.shape[0] // len(gates)] * len(gates))
+            return slices.concat([parts[gate] for gate in gates], 0)
+
+        runs = []
+        for side in range(weight.shape[0]):
+            weights = [reordered(each) for each in states_at([weight, recurrence], side)]
+            biases = [
+                reordered(half) for b in states_at([bias], side) for half in slices.split(b, 0, [b.size // 2] * 2)
+            ]
+            reverse = side == 1 or node.get("direction") == "reverse"
+            kind = "relu" if "relu" in functions else cell
+            runs.append(recur(kind, x, weights, biases, states_at([hidden, memory], side), reverse))
+        return [slices.stack([run[0] for run in runs], 1), *stacked_states(runs)]
+
+    return convert
+
+
+LAYERS = Converters(
     {
+        **{name: _recurrent(*row) for name, row in _CELLS.items()},
         "MatMul": lambda node, x, y: products.matmul(x, y),
-        "Einsum": lambda node, *operands: products.einsum(node.attrs["equation"], operands),
+        "Einsum": lambda node, x, *more: products.einsum(node.attrs["equation"], [x, *more]),
         "Gemm": lambda node, x, y, addend=None: products.gemm(
             swap(x) if node.get("transA") else x,
             swap(y) if node.get("transB") else y,
@@ -195,37 +228,3 @@ def _rotary(node: Node, x: Value, cos: Value, sin: Value, positions: Value | Non
     if node.get("interleaved"):
         turned = reshape(swap(reshape(turned, pairs[1])), turned.shape)
     return _like(slices.concat([turned, rest], 3), x)
-
-
-def _recurrent(cell: str, gates: Sequence[int]) -> Converter:
-    """`gates` is where ONNX keeps each gate of PyTorch's order."""
-
-    def convert(node: Node, x: Value, weight: Value, recurrence: Value, *given: Value | None) -> list[Value]:
-        bias, lengths, hidden, memory, peepholes = [*given, *[None] * 5][:5]
-        functions = {name.decode().lower() for name in node.get("activations", [])}
-        is_plain = not (
-            lengths or peepholes or {"clip", "input_forget", "layout"} & {k for k, v in node.attrs.items() if v}
-        )
-        require(is_plain and functions <= {"tanh", "relu" if cell == "tanh" else "sigmoid"}, "this variant has no rule")
-        require(cell != "gru" or node.get("linear_before_reset"), "a GRU that resets before its product has no rule")
-        require(hidden or not memory, "a first cell state without a first hidden state has no rule")
-
-        def reordered(packed: Value) -> Value:
-            parts = slices.split(packed, 0, [packed.shape[0] // len(gates)] * len(gates))
-            return slices.concat([parts[gate] for gate in gates], 0)
-
-        runs = []
-        for side in range(weight.shape[0]):
-            weights = [reordered(each) for each in states_at([weight, recurrence], side)]
-            biases = [
-                reordered(half) for b in states_at([bias], side) for half in slices.split(b, 0, [b.size // 2] * 2)
-            ]
-            reverse = side == 1 or node.get("direction") == "reverse"
-            kind = "relu" if "relu" in functions else cell
-            runs.append(recur(kind, x, weights, biases, states_at([hidden, memory], side), reverse))
-        return [slices.stack([run[0] for run in runs], 1), *stacked_states(runs)]
-
-    return convert
-
-
-LAYERS.update(LSTM=_recurrent("lstm", [0, 2, 3, 1]), GRU=_recurrent("gru", [1, 0, 2]), RNN=_recurrent("tanh", [0]))
