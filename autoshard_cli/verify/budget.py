@@ -1,7 +1,8 @@
 """Choose what to run: the most faithful form of the graph and plan that fits in time and memory."""
 
 from collections.abc import Iterator
-from math import prod
+from itertools import chain
+from math import inf, prod
 from typing import NamedTuple
 
 from autoshard_cli.errors import InputError
@@ -12,13 +13,14 @@ from autoshard_cli.verify.reductions import finest_axes, with_axes, with_passes,
 from autoshard_cli.verify.twin import Sizes, every_cut, primes
 
 _PRODUCTS_PER_ELEMENT = 200  # that take as long as holding and comparing one element
+_WORKING_COPIES = 10  # of the largest array, while its operator is differentiated and compared
 
 
 class Budget(NamedTuple):
     calls: int = 150_000  # of kernels, in the forward direction
-    elements: int = 80_000_000  # held by all devices together
+    elements: int = 120_000_000  # held by all devices together
     easy_calls: int = 20_000  # up to these, nothing is made smaller than it need be
-    easy_elements: int = 4_000_000
+    easy_elements: int = 10_000_000
 
 
 class Trial(NamedTuple):
@@ -32,12 +34,14 @@ def choose_trial(graph: Graph, program: Program, plan: Plan, budget: Budget) -> 
     if _calls(program) <= budget.easy_calls and _elements(graph, program) <= budget.easy_elements:
         return Trial(graph, program, False, ())
     sizes, need = None, None
-    for smaller, reduced, reductions in _ever_smaller(graph, program, plan, budget):
-        if _calls(reduced) > budget.calls:
-            continue
-        sizes = sizes if sizes and sizes.graph is smaller else Sizes(smaller)
-        for smallest_slice, limit in ((2, budget.easy_elements), (1, budget.elements)):
-            if twin := sizes.twin(reduced, smallest_slice):
+    usual = ((2, inf, budget.easy_elements), (1, inf, budget.elements))
+    last_resort = ((1, budget.elements / 2000, budget.elements),)
+    for sizings in (usual, last_resort):
+        for smaller, reduced, reductions in _ever_smaller(graph, program, plan, budget):
+            for smallest_slice, large, limit in sizings if _calls(reduced) <= budget.calls else ():
+                sizes = sizes if sizes and sizes.graph is smaller else Sizes(smaller)
+                if not (twin := sizes.twin(reduced, smallest_slice, large)):
+                    continue
                 if (elements := _elements(twin, reduced)) <= limit:
                     shrunken = any(tensor.shape != graph.tensors[name].shape for name, tensor in twin.tensors.items())
                     return Trial(twin, reduced, shrunken, reductions)
@@ -88,13 +92,15 @@ def _calls(program: Program) -> int:
 
 
 def _elements(graph: Graph, program: Program) -> int:
-    """What all lanes hold, with arithmetic counted as the elements that would take as long."""
-    held = sum(graph.tensors[name].elements // prod(cuts) for name, cuts in every_cut(graph, program))
+    """What all lanes hold at the peak, with arithmetic counted as the elements that would take as long."""
+    arrays = [graph.tensors[name].elements // prod(cuts) for name, cuts in every_cut(graph, program)]
+    products = 0
     for op in graph.ops:
         if work := op.rule.work:
             cuts = program.tasks[op.name].factors
             local = {factor: op.rule.factors[factor].size // count(cuts[factor]) for factor in work.factors}
-            held += prod(local.values()) // _PRODUCTS_PER_ELEMENT
-            if work.unit == "attention":  # its scores
-                held += prod(size for factor, size in local.items() if factor not in op.rule.inputs[0][-1])
-    return held * program.lanes
+            products += prod(local.values())
+            # A kernel spreads its first input over all else that it sums: attention's scores, a convolution's taps.
+            added = set(chain(*op.rule.outputs[0])).difference(*chain(*op.rule.inputs[:1]))
+            arrays.append(prod(size for factor, size in local.items() if factor not in added))
+    return (sum(arrays) + _WORKING_COPIES * max(arrays) + products // _PRODUCTS_PER_ELEMENT) * program.lanes

@@ -8,7 +8,7 @@ it divides, so it still divides.
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from math import prod
+from math import inf, prod
 
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.ops.rule import Rule
@@ -97,34 +97,46 @@ class Sizes:
                 found.append(slot)
         return found
 
-    def twin(self, program: Program, smallest_slice: int) -> Graph | None:
-        """The graph at the least sizes that keep every cut. None if shrunken axes make their demands clash."""
+    def twin(self, program: Program, smallest_slice: int, large: float = inf) -> Graph | None:
+        """The graph at the least sizes that keep every cut. None if shrunken axes make their demands clash.
+
+        An operator that has `large` points through its cuts and rigid factors alone gets nothing beyond them.
+        """
         kept: dict[int, int] = {}  # the value that each class takes
         closed: set[int] = set()  # a factor above a cut one must stay fully cut
-        wishes = []
+        needs, wishes = set(), set()
         for name, cuts in set(every_cut(self.graph, program)):
             for slots, cut in zip(self._dims[name], cuts, strict=True):
                 kept.update((slot, self._prime[slot]) for slot in self._leading(slots, cut))
         for op, own in zip(self.graph.ops, self._factors, strict=True):
             cuts = tuple(map(count, program.tasks[op.name].factors))
             for factor, slots, cut in zip(op.rule.factors, own, cuts, strict=True):
-                kept.update(
-                    (slot, self._prime[slot]) for slot in (slots if factor.rigid else self._leading(slots, cut))
-                )
-                wishes.append((factor.size, max(_SMALLEST, cut * max(factor.least, smallest_slice)), tuple(slots)))
+                kept.update((s, self._prime[s]) for s in (slots if factor.rigid else self._leading(slots, cut)))
+                needs.add((factor.size, cut * factor.least, tuple(slots)))
+                wishes.add((factor.size, max(_SMALLEST, cut * smallest_slice), tuple(slots)))
             for major in {major for major, minor in nested_factors(op.rule) if cuts[minor] > 1}:
                 closed.update(set(own[major]).difference(self._leading(own[major], cuts[major])))
-        if not closed.isdisjoint(kept):
+        if not closed.isdisjoint(kept) or not self._grow(kept, closed, needs):
             return None
-        for _, wish, row in sorted(set(wishes)):
-            for slot in row:
-                if slot not in kept and slot not in closed and (size := prod(kept.get(s, 1) for s in row)) < wish:
-                    kept[slot] = min(self._prime[slot], max(3, -(-wish // size)))
-        for _, wish, row in sorted(set(wishes)):
-            # A large prime took a small value above, which a halo elsewhere may find too small.
-            if prod(kept.get(slot, 1) for slot in row) < wish:
-                kept.update((slot, self._prime[slot]) for slot in row if slot not in closed)
+        for own in self._factors:
+            if prod(kept.get(slot, 1) for slots in own for slot in slots) >= large:
+                closed.update(slot for slots in own for slot in slots if slot not in kept)
+        self._grow(kept, closed, wishes)
         return self._resized(kept)
+
+    def _grow(self, kept: dict[int, int], closed: set[int], wishes: set[tuple[int, int, tuple[int, ...]]]) -> bool:
+        """Raise factors, the smallest first, to the sizes wished for, and say whether all got there.
+
+        A slot that no cut divides may take any value up to its prime.
+        """
+        granted = True
+        for _, wish, row in sorted(wishes):
+            for slot in row:
+                size = prod(kept.get(each, 1) for each in row)
+                if size < wish and slot not in closed:
+                    kept[slot] = min(self._prime[slot], max(_SMALLEST, -(-wish * kept.get(slot, 1) // size)))
+            granted &= prod(kept.get(each, 1) for each in row) >= wish
+        return granted
 
     def _resized(self, kept: dict[int, int]) -> Graph:
         def sizes(real: Sequence[int], rows: list[_Slots]) -> tuple[int, ...]:

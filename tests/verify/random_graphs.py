@@ -206,7 +206,9 @@ def with_pins(random, graph, devices, share):
 
 
 def random_options(random):
-    options = {"settings": {"all_to_all": random.random() < 0.8, "repeat_axis": random.choice(["left", "right"])}}
+    settings = {"all_to_all": random.random() < 0.8, "repeat_axis": random.choice(["left", "right"])}
+    rare = [{"full_batch": True}, {"epsilon": 0.5}, {"fully_use_devices": False}, {"elementwise_follow": True}]
+    options = {"settings": settings | random.choice([{}] * 8 + [*rare, {"grad_accumulation_step": 2}])}
     options |= random.choice(
         [{}, {}, {"zero": 1}, {"zero": 2}, {"zero": 3}, {"optimizer_shard": True}]
         + [{"optimizer_shard": True, "optimizer_shard_size": size} for size in (2, 3)]

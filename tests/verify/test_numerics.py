@@ -1,8 +1,11 @@
 """Awkward numbers neither fail a right plan nor hide a wrong one."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from autoshard_cli.sharding.candidates import every_strategy
 from autoshard_cli.verify.reference import run_unsharded
 from autoshard_cli.verify.run import verify_plan
 from tests.verify.planning import edited, graph_of, plan_for, proved
@@ -66,6 +69,24 @@ def test_an_operator_without_a_kernel_gets_a_stand_in_that_needs_the_same_steps(
         json["comm"] = [step for step in json["comm"] if (step["op"], step["role"]) != ("op1", "forward")]
 
     assert verify_plan(graph, edited(plan, drop)).divergence.op == "op1"
+
+
+@pytest.mark.parametrize(
+    ("entry", "shapes"),
+    [
+        ('"b k+ j^, k+ -> b, b k"', [[4, 4, 3], [4]]),
+        ('"... (h d), h -> ... h d^"', [[2, 8], [4]]),
+        ('{rule: "a b+ -> a c", sizes: {c: 4}, dtypes: [int32]}', [[4, 4]]),
+        ('{rule: "a^ b^, c^ -> e^ f^", sizes: {e: 2, f: 3}}', [[2, 3], [5]]),
+    ],
+)
+def test_a_stand_in_obeys_its_rule_under_every_strategy(entry, shapes):
+    parameters = {f"w{slot}": {"shape": shape} for slot, shape in enumerate(shapes)}
+    op = f"{{name: op, type: Mine, inputs: {list(parameters)}}}"
+    graph = graph_of(f"rules: {{Mine: {entry}}}\nparameters: {parameters}\nops: [{op}]")
+    for strategy in every_strategy(graph.ops[0].rule, 4):
+        _, result = proved(replace(graph, ops=(replace(graph.ops[0], strategy=strategy),)), 4)
+        assert "proves little" not in " ".join(result.not_run)
 
 
 def test_a_false_rule_with_a_borrowed_kernel_fails():

@@ -7,6 +7,8 @@ import pytest
 
 from autoshard_cli.errors import InputError
 from autoshard_cli.graph.builder import GraphBuilder
+from autoshard_cli.plan.saved import adopt
+from autoshard_cli.readers.topology_file import read_topology
 from autoshard_cli.verify.budget import Budget
 from autoshard_cli.verify.run import verify_plan
 from tests.verify.planning import plan_for
@@ -60,6 +62,13 @@ def test_every_accepted_plan_verifies(make, examples, most_refused):
             continue
         result = verify_plan(graph, plan, TWIN) if seed % 3 == 0 else verify_plan(graph, plan)
         assert result.passed, f"seed {seed}: {result.divergence}"
+        assert all(len(ranks) > 1 for ranks in plan.groups.values()), f"seed {seed}"
+        if seed % 4 == 0:
+            again = adopt(graph, read_topology(None, devices), plan, plan.rank)
+            assert (again.comm, again.parameters) == (plan.comm, plan.parameters), f"seed {seed}"
+            assert again.ops == plan.ops, f"seed {seed}"
+            assert again.cost.step_seconds == pytest.approx(plan.cost.step_seconds), f"seed {seed}"
+            assert again.cost.memory_bytes == plan.cost.memory_bytes, f"seed {seed}"
         outcomes["verified"] += 1
     print(make.__name__, dict(outcomes))
     assert outcomes["refused"] <= most_refused * outcomes.total()

@@ -39,8 +39,7 @@ loss: total
 """
 CASES = {
     "pinned": (PINNED, {}),
-    "another rank": (PINNED, {"rank": 5}),
-    "halo": (HALO, {}),
+    "whole inputs": (HALO, {"settings": {"full_batch": True}, "rank": 5}),
     "zero 1": (PINNED, {"zero": 1}),
     "zero 3": (PINNED, {"zero": 3}),
     "optimizer shards": (PINNED, {"optimizer_shard": True, "optimizer_shard_size": 2}),
@@ -119,6 +118,8 @@ def test_every_spoilt_step_fails(name):
     graph, plan = case(name)
     unnoticed = []
     for index, step in enumerate(plan.comm):
+        if name in ("zero 1", "zero 3", "optimizer shards") and step.role not in ("mirror", "optimizer"):
+            continue  # as in "pinned"
         for label, edit in edits_of(step):
             result = verdict(name, lambda plan, index=index, edit=edit: edit(plan, plan["comm"][index]))
             if result.passed:
@@ -177,6 +178,15 @@ def test_the_first_rank_that_diverges_is_named():
     # Rank 0 holds the same block whichever way round the two axes are.
     assert verdict("pinned", lambda plan: plan["parameters"][0].update(map=[0, 1])).divergence.rank == 1
     assert verdict("pipeline", lambda plan: plan["comm"].remove(step_of(plan, "forward"))).divergence.rank == 4
+
+
+def test_a_dropped_exchange_fails_even_if_the_values_happen_to_agree():
+    graph = graph_of("""
+inputs: {x: {shape: [4096], dtype: bool}}
+ops: [{name: any, type: ReduceAny, inputs: [x], strategy: [[2]]}]
+""")
+    result = verify_plan(graph, edited(proved(graph, 2)[0], drop_all("forward")))
+    assert "its AllReduce must join 2 ranks" in result.divergence.reason
 
 
 def test_only_the_gradient_that_lost_its_mirror_is_wrong():

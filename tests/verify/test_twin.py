@@ -44,6 +44,18 @@ ops: [{name: conv, type: Conv1D, inputs: [x, w], attrs: {pad_mode: same}, strate
     assert twin_shapes(graph, proved(graph, 4)[0])["x"] == [4, 4, 4 * 7]
 
 
+def test_an_operator_that_cannot_shrink_gives_up_its_other_factors_as_a_last_resort():
+    graph = graph_of("""
+parameters: {q: {shape: [8, 32, 129, 64]}}
+ops:
+  - {name: shifted, type: Slice, inputs: [q], attrs: {begin: [0, 0, 1, 0], size: [-1, -1, -1, -1]}}
+  - {name: mixed, type: Attention, inputs: [shifted, shifted, shifted]}
+""")
+    result = verify_plan(graph, plan_for(graph, 2, search="data-parallel"), Budget(elements=10**6, easy_elements=0))
+    assert result.passed
+    assert "'q', [1, 1, 129, 1]" in result.ran[1]
+
+
 @pytest.fixture(scope="module")
 def llama():
     graph = sample("llama3-8b.yaml", layers=8, batch=64)
