@@ -13,18 +13,17 @@ from autoshard_cli.sharding.layout import Floats, Ints
 from autoshard_cli.sharding.moves import moves_between
 from autoshard_cli.sharding.site import Stored, Use
 
-_CACHED = 1024
+_CACHED = 8192
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    channels: list[int]
-    values: Floats  # [channel, entry]
+    values: Floats  # [entry, channel]
     index: Ints  # the entry of each choice, or of each pair of choices
 
-    def total(self, channels: Sequence[int]) -> Floats:
+    def total(self, channels: list[Channel]) -> Floats:
         """Of each entry."""
-        total: Floats = self.values[[row for row, channel in enumerate(self.channels) if channel in channels]].sum(0)
+        total: Floats = self.values[:, channels].sum(1)
         return total
 
 
@@ -32,12 +31,14 @@ class Tabulator:
     def __init__(self, models: Sequence[CostModel], all_to_all: bool) -> None:
         self._models = models
         self._all_to_all = all_to_all
-        self.operator = lru_cache(_CACHED)(self._operator)
+        self.operator: Callable[[Candidates], Table] = lru_cache(_CACHED)(self._operator)
         self.arrival = lru_cache(_CACHED)(self._arrival)
-        self.edge = lru_cache(_CACHED)(self._edge)
+        self.edge: Callable[[Use, Candidates, Candidates], Table] = lru_cache(_CACHED)(self._edge)
         self.parameter = lru_cache(_CACHED)(self._parameter)
 
     def _operator(self, candidates: Candidates) -> Table:
+        if candidates.replica:
+            return self.operator(candidates.replica)
         return _table([self._ask(lambda model: model.operator(candidates), candidates.count)], _row(candidates.count))
 
     def _arrival(self, use: Use, source: Candidates) -> Table:
@@ -45,6 +46,8 @@ class Tabulator:
         return _table([self._ask(lambda model: model.arrival(use, source, port), source.count)], _row(source.count))
 
     def _edge(self, use: Use, source: Candidates, target: Candidates) -> Table:
+        if source.replica and target.replica and use.batched:
+            return self.edge(use, source.replica, target.replica)
         parts: list[tuple[Costs, int]] = []
         blocks: list[list[Ints]] = []
         for sources in source.layouts(use.source_port):
@@ -81,11 +84,10 @@ def _row(count: int) -> Ints:
 
 
 def _table(parts: Sequence[tuple[Costs, int]], index: Ints) -> Table:
-    channels = list({channel.value: None for costs, _ in parts for channel in costs})
-    values = np.zeros((len(channels), sum(count for _, count in parts)))
+    values = np.zeros((len(Channel), sum([count for _, count in parts])))
     start = 0
     for costs, count in parts:
+        block = values[:, start : (start := start + count)]
         for channel, figures in costs.items():
-            values[channels.index(channel), start : start + count] = figures
-        start += count
-    return Table(channels, values, index)
+            block[channel] = figures
+    return Table(values.T, index)

@@ -52,6 +52,7 @@ def _trace(graph: Graph, seeds: Sequence[tuple[Tensor, int]], size: int | None =
     spots: dict[str, Spot] = {tensor.name: (dim, whole // size) for tensor, dim in seeds}
     factors: dict[int, int] = {}
     crossings: dict[object, Crossing | int | None] = {}
+    crossed: set[tuple[int, int]] = set()
     queue = list(spots)
     for tensor in queue:
         ports = list(graph.consumers[tensor])
@@ -59,8 +60,6 @@ def _trace(graph: Graph, seeds: Sequence[tuple[Tensor, int]], size: int | None =
             at, slot = graph.producers[tensor]
             ports.append((at, len(graph.ops[at].inputs) + slot))
         for at, port in ports:
-            if at in factors:
-                continue
             op = graph.ops[at]
             key = (op.rule, port, spots[tensor])
             if key not in crossings:
@@ -68,8 +67,10 @@ def _trace(graph: Graph, seeds: Sequence[tuple[Tensor, int]], size: int | None =
             crossing = crossings[key]
             if isinstance(crossing, int):
                 return _trace(graph, seeds, crossing)
-            if crossing:
-                factors[at] = crossing[0]
+            if crossing and (at, crossing[0]) not in crossed:
+                crossed.add((at, crossing[0]))
+                # In attention both queries and keys carry the sequence: the first factor, the queries', stands for it.
+                factors[at] = min(crossing[0], factors.get(at, crossing[0]))
                 for other, spot in zip(op.inputs + op.outputs, crossing[1], strict=True):
                     if spot and other not in spots:
                         spots[other] = spot

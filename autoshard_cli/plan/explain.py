@@ -164,7 +164,7 @@ def _alternatives(request: Request, plan: Plan, restored: Solution, position: in
         pacing = Pacing(partition, passes, [space], [[amount]], bans)
         best = JointSearch(bench).run([pacing], Goal(request.limit, 1e-3), _BUDGET).best
         best = best or Branch(Goal(request.limit, 1e-3), space, problem, ledger, bans).solve(weights)[0]
-        if np.isfinite(best.outcome.seconds):
+        if best and np.isfinite(best.outcome.seconds):
             found.append(_describe(request, restored, best, best.placement(variable), position))
     found.sort(key=lambda each: (not each.fits, each.objective))
     return found[:_SHOWN], sum(each == variable for each in variables.values())

@@ -16,7 +16,7 @@ from autoshard_cli.plan.recipes import Recipes, recipe_of
 from autoshard_cli.plan.request import Request
 from autoshard_cli.plan.schema import Baseline, Plan
 from autoshard_cli.plan.setup import Setup
-from autoshard_cli.plan.spaces import Spaces, batch_only, by_heuristic, choose_spaces, fixed_order_space
+from autoshard_cli.plan.spaces import Spaces, batch_only, beside_pins, by_heuristic, choose_spaces, fixed_order_space
 from autoshard_cli.search.joint import Found, JointSearch, Pacing, Progress
 from autoshard_cli.search.pricing import Goal
 from autoshard_cli.search.problem import Ban
@@ -27,8 +27,8 @@ from autoshard_cli.sharding.site import Stored
 
 _BUDGET = 6_000_000_000  # table entries: counted rather than timed, so that every machine gives the same plan
 _EXACT = 1e-10
-_TOLERANCE = 0.00045  # allowed twice, to the recipes and to the meshes: the gap stays under 0.1%
-_CLUSTER_TOLERANCE = 0.0024
+_TOLERANCE = 0.0009
+_CLUSTER_TOLERANCE = 0.0045
 _CLUSTER = 64  # devices
 _SMALL_FOR_A_BOUND = 40_000
 _NEARLY = 1.01
@@ -60,15 +60,16 @@ class Planner:
         # Recipes and baselines compete unless the user has narrowed the search to something that excludes them.
         competing = options.search == "dp" and not (options.mesh or self.by_recipe) and request.target.space == "meshes"
         baselines = self.data_parallel_baselines()
-        recipe, bounds = None, []
+        rivals = [each for each in baselines.values() if competing and each.outcome.memory <= request.limit]
+        best, bound = self._run(self.searched, pacings, self._goal(min(rivals, key=_seconds, default=None)))
+        recipe = None
         if not (self.by_recipe or request.plain) and options.search == "dp":
-            found = self._run(self.timed, self._recipe_pacings(self.pacings.stage_counts), self._goal())
-            recipe = found.best
-            bounds += [found.bound] * competing
-        rivals = [each for each in (recipe, *baselines.values()) if each and competing]
-        rival = min((each for each in rivals if each.outcome.memory <= request.limit), key=_seconds, default=None)
-
-        best, bound = self._run(self.searched, pacings, self._goal(rival))
+            recipe, recipe_bound = self._run(self.timed, self._recipe_pacings(self.pacings.stage_counts), self._goal())
+            if competing:
+                bound = min(bound, recipe_bound)
+                # An odd mesh must earn its place: a recipe wins wherever that keeps the gap within the tolerance.
+                if recipe and _seconds(recipe) <= max(_seconds(best) if best else inf, bound * (1 + self.tolerance)):
+                    best = recipe
         best = best or self._fallback(pacings)
         if self.by_recipe:
             recipe = best
@@ -76,7 +77,7 @@ class Planner:
             bound = self._bound_for_heuristics()
         close = recipe and _seconds(recipe) <= _NEARLY * _seconds(best) and self.searched is self.timed
         proof = Proof(
-            bound=min([bound, *bounds]),
+            bound=bound,
             space=self._words(),
             baselines=self.describe(baselines | ({} if options.recipe or not recipe else {"best recipe": recipe})),
             recipe=_recipe(recipe) if recipe and close else None,
@@ -129,6 +130,8 @@ class Planner:
         options = self.request.options
         if recipe := options.recipe:
             self.recipes.check(recipe, self.request.devices)
+            if objection := self._objection(recipe):
+                raise InputError(f"recipe {recipe}: {objection}")
             return Spaces(f"the recipe {recipe}", lambda _: [self.recipes.mesh(recipe)])
         if self.by_recipe:
             return Spaces("every recipe", self._recipe_meshes)
@@ -136,11 +139,15 @@ class Planner:
             return batch_only(self.request, self.setup.skeleton)
         if self.request.by_heuristic:
             return by_heuristic(self.request, self.setup.searched)
-        return choose_spaces(self.request, self.setup.skeleton)
+        return beside_pins(choose_spaces(self.request, self.setup.skeleton), self.request, self.setup.searched)
 
     def _recipe_meshes(self, devices: int) -> list[Mesh]:
-        meshes = map(self.recipes.mesh, self.recipes.every(self.request.devices, self.request.devices // devices))
+        recipes = self.recipes.every(self.request.devices, self.request.devices // devices)
+        meshes = [self.recipes.mesh(recipe) for recipe in recipes if not self._objection(recipe)]
         return [mesh for mesh in meshes if len(mesh.matrix) <= self.request.target.most_axes]
+
+    def _objection(self, recipe: Recipe) -> str | None:
+        return self.request.target.objection(self.recipes.survey, recipe)
 
     def _recipe_pacings(self, stages: Sequence[int]) -> list[Pacing]:
         return self.pacings.of(self._recipe_meshes, stages, even=True)

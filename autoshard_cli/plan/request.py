@@ -109,12 +109,13 @@ class Request:
 
     @property
     def recompute(self) -> Literal["none", "selective", "full", "auto"]:
-        return self.options.recompute or ("auto" if self.schedules else "none")
+        return self.options.recompute or ("auto" if self.target.recomputes and not self.plain else "none")
 
     @property
     def microbatch(self) -> int | Auto | None:
         """None means one pass over the whole batch."""
-        return self.options.microbatch or ("auto" if self.schedules and not self.by_heuristic else None)
+        searched = self.target.accumulates(self.graph) and not (self.plain or self.by_heuristic)
+        return self.options.microbatch or ("auto" if searched else None)
 
     @property
     def optimizer_shard(self) -> int | None:

@@ -1,7 +1,7 @@
 """Which meshes are searched: the richest family whose predicted work is bearable."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from math import gcd, prod
 
@@ -12,7 +12,7 @@ from autoshard_cli.search.skeleton import Skeleton
 from autoshard_cli.search.workbench import Chosen, Workbench
 from autoshard_cli.sharding.candidates import cuttable
 from autoshard_cli.sharding.fixed_order import BatchStrategy, FixedOrder
-from autoshard_cli.sharding.layout import Matrix, divisors
+from autoshard_cli.sharding.layout import Matrix, common_matrix, divisors
 from autoshard_cli.sharding.mesh import Mesh, Role, Space, factorisations
 from autoshard_cli.sharding.site import Site, Use
 
@@ -40,13 +40,30 @@ def choose_spaces(request: Request, skeleton: Skeleton) -> Spaces:
         return Spaces(f"the mesh {'x'.join(map(str, mesh))}", lambda _: meshes, small)
 
     stage_devices = request.devices // (1 if request.stages == "auto" else request.stages)
+    # Many layers mean many schedules, and often a binding limit: each mesh is solved over and over.
+    bearable = _BEARABLE / (16 if skeleton.tied and request.target.recomputes and not request.plain else 1)
     for axes in range(0 if by_replica else request.target.most_axes, 2, -1):
-        if _work(skeleton, list(factorisations(stage_devices, axes))) <= _BEARABLE:
+        if _work(skeleton, list(factorisations(stage_devices, axes))) <= bearable:
             return _free(axes, exact=not skeleton.tied)
     traced = all(site.batch is not None for site in survey.sites if site.rule.work)
     if by_replica or (traced and survey.batch.size > 1 and not request.plain):
         return Spaces("every mesh of a data axis and up to 2 more", lambda n: _with_data_axis(skeleton, n), False)
     return _free(2, exact=False)
+
+
+def beside_pins(spaces: Spaces, request: Request, bench: Workbench) -> Spaces:
+    """For a target with one mesh, the meshes on which the pins lie too. If there is none, export names the pin."""
+
+    def fits(space: Space | Chosen, devices: int) -> bool:
+        matrix: Matrix | None = space.matrix if isinstance(space, Mesh) else ()
+        for site in bench.pins:
+            matrix = None if matrix is None else common_matrix(matrix, bench.pinned(site, devices).matrix)
+        return matrix is not None and len(matrix) <= request.target.most_axes
+
+    def meshes(devices: int) -> Sequence[Space | Chosen]:
+        return [space for space in spaces.of(devices) if fits(space, devices)] or spaces.of(devices)
+
+    return replace(spaces, of=meshes) if request.target.one_mesh and bench.pins else spaces
 
 
 def fixed_order_space(request: Request, devices: int) -> FixedOrder:

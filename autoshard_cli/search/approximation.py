@@ -26,14 +26,11 @@ def thinned(problem: Problem, most: int) -> Problem:
 
     thin = restoring(set())
     pairs = zip(skeleton.terms, thin.tables, strict=True)
-    bound = [
-        (scope, table.total([Channel.BARRED])[table.index])
-        for (_, scope), table in pairs
-        if Channel.BARRED in table.channels
-    ]
-    if not bound:
+    barring = [(scope, table) for (_, scope), table in pairs if table.values[:, Channel.BARRED].any()]
+    if not barring:
         return thin
-    thin = restoring({variable for scope, barred in bound if barred.min() > 0 for variable in scope})
+    thin = restoring({v for scope, table in barring if table.values[table.index, Channel.BARRED].all() for v in scope})
     # Edges that each keep a pair may still not agree on one.
-    possible = thin.solve(np.zeros((len(skeleton.terms), len(Channel)))).bound == 0
-    return thin if possible else restoring({variable for scope, _ in bound for variable in scope})
+    weights = np.zeros((len(skeleton.terms), len(Channel)))
+    weights[:, Channel.BARRED] = 1
+    return thin if thin.solve(weights).bound == 0 else restoring({v for scope, _ in barring for v in scope})

@@ -14,17 +14,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autoshard_cli.cost.channels import COMPUTE, EXCHANGE, MOVE, PASS, REDONE, Channel
+from autoshard_cli.cost.channels import PASS, REDONE
 from autoshard_cli.search.ledger import Outcome
 from autoshard_cli.search.pipeline import Partition
 from autoshard_cli.search.pricing import Branch, Goal
 from autoshard_cli.search.problem import Ban
 from autoshard_cli.search.recompute import Amount
+from autoshard_cli.search.shortfalls import Shortfalls, Weighing, best_known
 from autoshard_cli.search.workbench import Chosen, Solution, Workbench
-from autoshard_cli.sharding.mesh import Mesh, Space
+from autoshard_cli.sharding.mesh import Mesh, Role, Space
 
 Progress = Callable[[int, int], None]
-_TABLE_WORK = 40_000  # building a term's table takes about as long as eliminating this many entries
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +44,13 @@ class Pacing:
         return (self.passes + (stages - 1) / self.partition.interleave) / stages
 
 
+class Task(NamedTuple):
+    pacing: Pacing
+    space: Space | Chosen
+    ladder: Sequence[Amount]  # its first rung is the one at hand
+    near: Outcome  # of something similar, as a guess at the slowest stage
+
+
 class Found(NamedTuple):
     best: Solution | None
     bound: float
@@ -53,8 +60,8 @@ class JointSearch:
     def __init__(self, bench: Workbench, progress: Progress | None = None) -> None:
         self.bench = bench
         self._progress = progress
-        self._replica_seconds: dict[Mesh, dict[int, float]] = {}  # by passes: of all those passes together
-        self._queue: list[tuple[float, int, Callable[[float], None]]] = []
+        self._shortfalls = Shortfalls(bench)
+        self._queue: list[tuple[float, int, Callable[[float], object]]] = []
         self._numbers = count()
         self._goal = Goal(np.inf, 0)
         self._floor = np.inf  # the least bound of the tasks that were closed
@@ -69,6 +76,7 @@ class JointSearch:
         while self._queue and self._queue[0][0] < goal.cutoff and goal.work < budget * (1 if goal.best else 4):
             bound, _, task = heapq.heappop(self._queue)
             task(bound)
+            goal.work, self._shortfalls.work = goal.work + self._shortfalls.work, 0
             if self._progress:
                 self._progress(min(goal.work, budget), budget)
         least = min(self._floor, self._queue[0][0] if self._queue else np.inf)
@@ -84,13 +92,14 @@ class JointSearch:
             for space in pacing.spaces:
                 if best and (ideal.memory >= best.outcome.memory or goal.work > budget):
                     return best
-                found, _ = self._branch(goal, pacing, space, amount).smallest(ideal.peak, 0)
-                if np.isfinite(found.outcome.seconds) or not best:
-                    best = found if not best or found.outcome.memory < best.outcome.memory else best
+                branch = self._branch(goal, pacing, space, amount)
+                found, _ = branch.smallest(ideal.peak, best.outcome.memory if best else np.inf)
+                if found and (best is None or found.outcome.memory < best.outcome.memory):
+                    best = found
         assert best is not None
         return best
 
-    def _push(self, bound: float, task: Callable[[float], None]) -> None:
+    def _push(self, bound: float, task: Callable[[float], object]) -> None:
         if bound < np.inf:
             heapq.heappush(self._queue, (bound, next(self._numbers), task))
 
@@ -103,7 +112,6 @@ class JointSearch:
 
     def _branch(self, goal: Goal, pacing: Pacing, space: Space | Chosen, amount: Amount) -> Branch:
         problem = self.bench.problem(space, self._stage_devices(pacing), pacing.passes)
-        goal.work += _TABLE_WORK * len(self.bench.skeleton.terms)
         return Branch(goal, space, problem, self.bench.ledger(pacing.partition, amount), pacing.bans)
 
     def _open(self, pacing: Pacing, bound: float) -> None:
@@ -114,93 +122,91 @@ class JointSearch:
                 self._push(max(bound, ideal.seconds), partial(self._spread, pacing, rest, ideal))
 
     def _spread(self, pacing: Pacing, ladder: Sequence[Amount], ideal: Outcome, bound: float) -> None:
-        values = self.bench.ideal(self._stage_devices(pacing), pacing.passes)
-        ledger = self.bench.ledger(pacing.partition, ladder[0])
-        extra = pacing.stretch * (ledger.redone @ values[:, REDONE]).sum() + ledger.stage_seconds(values)[1].max()
+        weights = self.bench.ledger(pacing.partition, ladder[0]).time_weights(pacing.passes, ideal.focus)
+        weighing = self._shortfalls.weighing(weights, self.bench.ideal(self._stage_devices(pacing), pacing.passes))
         for space in pacing.spaces:
-            self._push(bound, partial(self._relax, pacing, space, ladder, ideal, float(extra)))
+            task = Task(pacing, space, ladder, ideal)
+            if isinstance(space, Mesh) and not self.bench.pins and Role.FREE not in space.roles:
+                self._relax(task, space, weighing, None, -np.inf)
+            else:
+                self._push(bound, partial(self._solve, task))
 
-    def _relax(
-        self,
-        pacing: Pacing,
-        space: Space | Chosen,
-        ladder: Sequence[Amount],
-        ideal: Outcome,
-        extra: float,
-        bound: float,
-    ) -> None:
-        """Bound the task by one replica's share of it. More microbatches never make the same work faster."""
-        solve = partial(self._solve, pacing, space, ladder, ideal)
-        if not isinstance(space, Mesh) or self.bench.pins:
-            return self._push(bound, solve)
-        replicas, mesh = space.replica()
-        passes, known = pacing.passes * replicas, self._replica_seconds.setdefault(mesh, {})
-        tighter = pacing.stretch * _best_known(known, passes) / passes + extra
-        if pacing.partition.stages == 1:
-            tighter = max(tighter, _best_known(self._fastest.get((space, pacing.partition), {}), pacing.passes))
-        if tighter > bound * (1 + 1e-9):
-            return self._push(tighter, partial(self._relax, pacing, space, ladder, ideal, extra))
-        if passes in known or (replicas == 1 and pacing.partition.stages == 1):
-            return self._push(bound, solve)
-        problem = self.bench.alone(mesh, passes)
-        weights = np.zeros((len(problem.skeleton.terms), len(Channel)))
-        weights[:, COMPUTE + EXCHANGE + MOVE] = np.bincount(problem.skeleton.occurrences[0])[:, None]
-        answer = problem.solve(weights)
-        self._goal.work += answer.work + _TABLE_WORK * len(weights)
-        known[passes] = answer.bound * passes
-        return self._push(bound, partial(self._relax, pacing, space, ladder, ideal, extra))
+    def _relax(self, task: Task, mesh: Mesh, weighing: Weighing, parameters: float | None, bound: float) -> None:
+        """Each time that the task heads the queue, it gets the next cheapest bound."""
+        replicas, inner = mesh.replica()
+        passes = task.pacing.passes * replicas
+        tighter = max(task.near.seconds, self._shortfalls.known(weighing, inner, passes)) + (parameters or 0)
+        if tighter <= bound * (1 + 1e-9) and not self._shortfalls.improve(inner, passes):
+            if parameters is not None:
+                return self._solve(task, bound)
+            parameters = self._shortfalls.of_parameters(weighing, mesh, task.pacing.passes)
+        return self._push(max(bound, tighter), partial(self._relax, task, mesh, weighing, parameters))
 
-    def _solve(
-        self, pacing: Pacing, space: Space | Chosen, ladder: Sequence[Amount], ideal: Outcome, bound: float
-    ) -> None:
-        goal = self._goal
-        branch = self._branch(goal, pacing, space, ladder[0])
-        fast, least = branch.fastest(ideal.focus)
-        if ladder[0].mode == "none":
-            self._fastest.setdefault((space, pacing.partition), {})[pacing.passes] = least
-        self._settle(fast, max(bound, least), partial(self._squeeze, pacing, branch, ladder, fast))
+    def _solve(self, task: Task, bound: float) -> None:
+        pacing = task.pacing
+        fewer = best_known(self._fastest.get((task.space, pacing.partition), {}), pacing.passes)
+        if pacing.partition.stages == 1 and fewer > bound:
+            return self._push(fewer, partial(self._solve, task))
+        branch = self._branch(self._goal, pacing, task.space, task.ladder[0])
+        fast, least = branch.fastest(task.near.focus)
+        if task.ladder[0].mode == "none":
+            self._fastest.setdefault((task.space, pacing.partition), {})[pacing.passes] = least
+        return self._settle(fast, max(bound, least), partial(self._squeeze, task, branch))
 
-    def _squeeze(self, pacing: Pacing, branch: Branch, ladder: Sequence[Amount], fast: Solution, bound: float) -> None:
+    def _squeeze(self, task: Task, branch: Branch, fast: Solution, bound: float) -> None:
         """The fastest plan does not fit: trade time for memory here, or recompute more."""
-        least, branches = branch.within_limit(fast)
-        self._divide(max(bound, least), branches, fast)
-        rest = ladder[1:]
-        if least == np.inf:
-            rest = _from_first(rest, partial(self._may_fit, pacing, branch.space, fast))
-        if rest:
-            self._push(bound, partial(self._solve, pacing, branch.space, rest, fast.outcome))
+        self._push(max(bound, branch.glance(fast.outcome)), partial(self._limit, branch, fast))
+        self._climb(task._replace(near=fast.outcome), bound, partial(self._ladder, fast))
 
-    def _may_fit(self, pacing: Pacing, space: Space | Chosen, fast: Solution, amount: Amount) -> bool:
-        branch = self._branch(self._goal, pacing, space, amount)
-        guess = branch.ledger.evaluate(fast.values, pacing.passes)
-        return guess.memory <= self._goal.limit or branch.smallest(guess.peak, self._goal.limit)[1] <= self._goal.limit
+    def _ladder(self, fast: Solution, task: Task, bound: float) -> None:
+        """Bound all the rungs at once: none is faster than the first or smaller than the last."""
+        first, last = (self._branch(self._goal, task.pacing, task.space, task.ladder[at]) for at in (0, -1))
+        whole = last.relaxed(first.ledger.time_weights(task.pacing.passes, task.near.focus), fast.picks)
+        self._push(max(bound, whole), partial(self._lowest_rung, fast, task))
 
-    def _settle(self, fast: Solution, bound: float, otherwise: Callable[[float], None]) -> None:
-        self._goal.offer(fast)
-        if self._goal.fits(fast):
+    def _lowest_rung(self, fast: Solution, task: Task, bound: float) -> None:
+        if rest := _from_first(task.ladder, partial(self._may_fit, task, fast)):
+            self._push(bound + self._added(task, rest[0]), partial(self._rung, task._replace(ladder=rest)))
+
+    def _climb(self, task: Task, bound: float, then: Callable[[Task, float], object]) -> None:
+        if rest := task.ladder[1:]:
+            self._push(bound + self._added(task, rest[0]), partial(then, task._replace(ladder=rest)))
+
+    def _added(self, task: Task, amount: Amount) -> float:
+        """The least that recomputing `amount` adds to the task's step."""
+        pacing = task.pacing
+        ideal = self.bench.ideal(self._stage_devices(pacing), pacing.passes)[:, REDONE].sum(1)
+        lower, higher = (self.bench.ledger(pacing.partition, each).redone for each in (task.ladder[0], amount))
+        return float(pacing.stretch * pacing.partition.stages * ((higher - lower) @ ideal).min())
+
+    def _rung(self, task: Task, bound: float) -> None:
+        branch = self._branch(self._goal, task.pacing, task.space, task.ladder[0])
+        self._push(max(bound, branch.glance(task.near)), partial(self._descend, branch, task.near))
+        self._climb(task, bound, self._rung)
+
+    def _may_fit(self, task: Task, fast: Solution, amount: Amount) -> bool:
+        branch, limit = self._branch(self._goal, task.pacing, task.space, amount), self._goal.limit
+        guess = Solution.of(task.space, branch.problem, branch.ledger, fast.picks).outcome
+        return guess.memory <= limit or branch.smallest(guess.peak, limit, limit)[1] <= limit
+
+    def _settle(self, fast: Solution | None, bound: float, otherwise: Callable[[Solution, float], object]) -> None:
+        if fast:
+            self._goal.offer(fast)
+        if fast is None or self._goal.fits(fast):
             self._floor = min(self._floor, bound)
         else:
-            self._push(bound, otherwise)
+            self._push(bound, partial(otherwise, fast))
 
-    def _divide(self, bound: float, branches: Sequence[Branch], near: Solution) -> None:
+    def _limit(self, branch: Branch, fast: Solution, bound: float) -> None:
+        least, branches = branch.within_limit(fast)
         if not branches:
-            self._floor = min(self._floor, bound)
-        for branch in branches:
-            self._push(bound, partial(self._descend, branch, near))
+            self._floor = min(self._floor, max(bound, least))
+        for each in branches:
+            self._push(max(bound, least), partial(self._descend, each, fast.outcome))
 
-    def _descend(self, branch: Branch, near: Solution, bound: float) -> None:
-        fast, least = branch.fastest(near.outcome.focus)
-
-        def limit(bound: float) -> None:
-            least, branches = branch.within_limit(fast)
-            self._divide(max(bound, least), branches, fast)
-
-        if least < np.inf:
-            self._settle(fast, max(bound, least), limit)
-
-
-def _best_known(by_passes: dict[int, float], passes: int) -> float:
-    return max((seconds for fewer, seconds in by_passes.items() if passes % fewer == 0), default=0.0)
+    def _descend(self, branch: Branch, near: Outcome, bound: float) -> None:
+        fast, least = branch.fastest(near.focus)
+        self._settle(fast, max(bound, least), partial(self._limit, branch))
 
 
 def _from_first(ladder: Sequence[Amount], holds: Callable[[Amount], bool]) -> Sequence[Amount]:

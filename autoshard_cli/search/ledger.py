@@ -89,14 +89,16 @@ class Ledger:
             segment_ends = np.zeros(segments.max() + 2, np.int64)
             np.maximum.at(segment_ends, segments[:-2], places)
             freed = np.where(redone, segment_ends[segments[position]], stage_end)
-            parts.append(spans(np.flatnonzero(skeleton.may_save[term]), Channel.SAVED, place, freed))
+            parts.append(spans(np.flatnonzero(skeleton.may_save[term] & ~arrives), Channel.SAVED, place, freed))
             parts.append(spans(np.flatnonzero(checkpoint), Channel.HELD, place, stage_end))
         else:
             stage_start = np.append(-1, self.stage_ends)[stage] + 1
-            here = (previous >= 0) & (self.stage_of[previous] == stage)
-            since = np.where(here, places[previous] + 1, stage_start)
+            here = (previous >= 0) & (self.stage_of[np.maximum(previous, 0)] == stage)
+            since = np.where(here, places[np.maximum(previous, 0)] + 1, stage_start)
             parts.append(spans(np.flatnonzero(arrives), Channel.HELD, since, np.where(is_result, stage_end, place)))
         self.spans = Spans(*map(np.concatenate, zip(*parts, strict=True)))
+        self.used = ~skeleton.is_arrival | self.sends.any(0)  # the terms that count for anything here
+        self.used[self.spans.cells // _CHANNELS] = True
 
     def evaluate(self, values: Floats, passes: int) -> Outcome:
         """`values` is [term, channel]."""
@@ -143,6 +145,7 @@ class Ledger:
         kept, checkpoints = self._other_microbatches(passes)
         cells = self.spans.cells[self.alive_at(place)]
         weights = np.bincount(cells, minlength=len(self.skeleton.terms) * _CHANNELS).reshape(-1, _CHANNELS) * 1.0
+        weights[:, Channel.BARRED] = ~self.skeleton.is_arrival
         weights[:, STATIC] += self.counts[stage][:, None]
         weights[:, Channel.SAVED] += kept[stage]
         weights[:, Channel.HELD] += checkpoints[stage]

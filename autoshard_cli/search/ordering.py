@@ -15,8 +15,9 @@ class Bucket:
 
     variable: int
     neighbours: Scope  # the scope of the table that it leaves
-    groups: tuple[tuple[Scope, tuple[int, ...]], ...]  # the numbers of its tables by scope, narrowest first
-    pattern: tuple[Scope, ...]  # each group's scope as positions in (variable, *neighbours)
+    numbers: tuple[int, ...]  # of its tables, the narrowest first
+    scopes: tuple[Scope, ...]
+    pattern: tuple[Scope, ...]  # the scopes as positions in (variable, *neighbours)
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ def eliminate_in_order(scopes: Sequence[Scope], domains: Sequence[int], width: i
     scope_of = list(scopes)
     tables: defaultdict[int, set[int]] = defaultdict(set)
     around: defaultdict[int, set[int]] = defaultdict(set)
+    depth: defaultdict[int, int] = defaultdict(int)  # the longest chain of eliminations behind a variable's tables
     for number, scope in enumerate(scopes):
         for variable in scope:
             tables[variable].add(number)
@@ -37,8 +39,12 @@ def eliminate_in_order(scopes: Sequence[Scope], domains: Sequence[int], width: i
 
     def priority(variable: int) -> tuple[int, int, int]:
         degree = len(around[variable])
-        # Up to two neighbours, execution order makes identical layers repeat the very same eliminations.
-        return min(degree, 3), 0 if degree < 3 else prod(domains[each] for each in around[variable]), variable
+        # Shallow ones first: identical layers then repeat the very same eliminations before they are joined.
+        return (
+            min(degree, 3),
+            depth[variable] if degree < 3 else prod(domains[each] for each in around[variable]),
+            variable,
+        )
 
     current = {variable: priority(variable) for variable in tables}
     heap = sorted(current.values())
@@ -51,13 +57,11 @@ def eliminate_in_order(scopes: Sequence[Scope], domains: Sequence[int], width: i
         del current[variable]
         neighbours = tuple(sorted(around.pop(variable)))
         mine = tables.pop(variable)
-        grouped: defaultdict[Scope, list[int]] = defaultdict(list)
-        for number in sorted(mine):
-            grouped[scope_of[number]].append(number)
-        groups = tuple((scope, tuple(grouped[scope])) for scope in sorted(grouped, key=len))
-        axes = (variable, *neighbours)
-        buckets.append(Bucket(variable, neighbours, groups, tuple(tuple(map(axes.index, s)) for s, _ in groups)))
+        numbers = tuple(sorted(mine, key=lambda number: (len(scope_of[number]), sorted(scope_of[number]), number)))
+        own, axes = tuple(scope_of[number] for number in numbers), (variable, *neighbours)
+        buckets.append(Bucket(variable, neighbours, numbers, own, tuple(tuple(map(axes.index, each)) for each in own)))
         for neighbour in neighbours:
+            depth[neighbour] = max(depth[neighbour], depth[variable] + 1)
             tables[neighbour] -= mine
             tables[neighbour].add(len(scope_of))
             around[neighbour].update(neighbours)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autoshard_cli.search.ledger import Focus, Ledger
+from autoshard_cli.search.ledger import Focus, Ledger, Outcome
 from autoshard_cli.search.problem import Ban, Problem
 from autoshard_cli.search.workbench import Chosen, Solution
 from autoshard_cli.sharding.layout import Floats
@@ -48,27 +48,41 @@ class Branch:
     ledger: Ledger
     bans: tuple[Ban, ...] = ()
 
-    def solve(self, weights: Floats) -> tuple[Solution, float]:
-        answer = self.problem.solve(weights, self.bans)
+    def solve(self, weights: Floats, cutoff: float = np.inf) -> tuple[Solution | None, float]:
+        """The best plan under `weights`, unless its bound is above `cutoff`."""
+        answer = self.problem.solve(weights, self.bans, cutoff)
         self.goal.work += answer.work
-        solution = self._solution(answer.picks)
-        return solution, answer.bound
+        return self._solution(answer.picks) if answer.picks else None, answer.bound
 
-    def fastest(self, focus: Focus) -> tuple[Solution, float]:
-        """Ignoring the limit: the best plan found, and a bound."""
+    def fastest(self, focus: Focus) -> tuple[Solution | None, float]:
+        """Ignoring the limit: the best plan found, unless none can beat the goal's, and a bound."""
         return self._least_maximum(
             self.ledger.time_weights(self.problem.passes, focus),
+            self.goal.cutoff,
             lambda found: (found.outcome.seconds, self.ledger.time_weights(self.problem.passes, found.outcome.focus)),
-            lambda found, bound: bound >= self.goal.cutoff or found <= bound * (1 + self.goal.tolerance),
+            lambda found, bound: found <= bound * (1 + self.goal.tolerance / 2),
         )
 
-    def smallest(self, place: int, enough: float) -> tuple[Solution, float]:
-        """The plan of least memory found, and a bound; it stops once they tell whether `enough` can be met."""
+    def smallest(self, place: int, cutoff: float, enough: float = 0) -> tuple[Solution | None, float]:
+        """The plan of least memory found, unless none can be under `cutoff`, and a bound."""
         return self._least_maximum(
             self.ledger.memory_weights(self.problem.passes, place),
+            cutoff,
             lambda found: (found.outcome.memory, self.ledger.memory_weights(self.problem.passes, found.outcome.peak)),
-            lambda found, bound: bound > enough > 0 or found <= max(enough, bound * (1 + 1e-9)),
+            lambda found, bound: found <= max(enough, bound * (1 + 1e-9)),
         )
+
+    def glance(self, near: Outcome) -> float:
+        """A bound from one solve, at the price of memory that served last."""
+        goal, passes = self.goal, self.problem.passes
+        price = goal.price * near.seconds / goal.limit
+        weights = self.ledger.time_weights(passes, near.focus) + price * self.ledger.memory_weights(passes, near.peak)
+        return self.solve(weights, -np.inf)[1] - price * goal.limit if price else 0.0
+
+    def relaxed(self, time: Floats, fastest: Sequence[int]) -> float:
+        """A bound on `time`, which may be another ledger's, among the plans that fit under this one."""
+        fast = self._solution(fastest)
+        return self._bracket(time, self.ledger.memory_weights(self.problem.passes, fast.outcome.peak), fast)[0]
 
     def within_limit(self, fast: Solution) -> tuple[float, list["Branch"]]:
         """Given a fastest plan that does not fit: a bound on those that do, and branches that would tighten it."""
@@ -110,14 +124,15 @@ class Branch:
         price = goal.price * scale
         for _ in range(_MOST_PRICES):
             if price:
-                found, least = self.solve(time + price * memory)
+                found, least = self.solve(time + price * memory, goal.cutoff + price * goal.limit)
                 bound = max(bound, least - price * goal.limit)
             else:
-                found, least = self.solve(memory)
-                if least > goal.limit:
+                found, least = self.solve(memory, goal.limit)
+                if found is None or least > goal.limit:
                     return np.inf, over, None
-            goal.offer(found)
-            if bound >= goal.cutoff:
+            if found:
+                goal.offer(found)
+            if found is None or bound >= goal.cutoff:
                 goal.price = price / scale or goal.price
                 break
             if under and least >= (over.weigh(time) + price * over.weigh(memory)) * (1 - 1e-9 - goal.tolerance / 8):
@@ -152,14 +167,17 @@ class Branch:
     def _least_maximum(
         self,
         weights: Floats,
+        cutoff: float,
         measure: Callable[[Solution], tuple[float, Floats]],
         done: Callable[[float, float], bool],
-    ) -> tuple[Solution, float]:
+    ) -> tuple[Solution | None, float]:
         """Minimise a maximum of sums through the mean of the sums that have been the largest so far."""
         found: list[tuple[float, Solution]] = []
         tried, bound = [weights], -np.inf
         while True:
-            solution, least = self.solve(weights)
+            solution, least = self.solve(weights, cutoff)
+            if solution is None:
+                return None, least
             figure, largest = measure(solution)
             found.append((figure, solution))
             bound = max(bound, least)

@@ -1,7 +1,7 @@
 """A cost graph: the skeleton with candidates for its variables and tables for its terms."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +12,10 @@ from autoshard_cli.search.ordering import Scope
 from autoshard_cli.search.skeleton import Skeleton, Term
 from autoshard_cli.search.solver import Answer, minimise
 from autoshard_cli.sharding.candidates import Candidates
-from autoshard_cli.sharding.layout import Floats
+from autoshard_cli.sharding.layout import Floats, Ints
 from autoshard_cli.sharding.site import Site, Stored
+
+TABLE_WORK = 60_000  # building a table takes about as long as eliminating this many entries
 
 
 class Ban(NamedTuple):
@@ -33,6 +35,8 @@ class Problem:
         self.tabulator = tabulator
         self.passes = passes
         self._candidates = candidates
+        self._tables: list[Table | None] = [None] * len(skeleton.terms)
+        self._unbilled = 0
         self.domains = [
             len(subject.storages) if isinstance(subject, Stored) else self.candidates(variable).count
             for variable, subject in enumerate(skeleton.variables)
@@ -46,42 +50,57 @@ class Problem:
     def under(self, tabulator: Tabulator) -> "Problem":
         return Problem(self.skeleton, tabulator, self.passes, self._candidates)
 
-    @cached_property
+    def table(self, term: int) -> Table:
+        found = self._tables[term]
+        if found is None:
+            found = self._tables[term] = self._tabulate(self.skeleton.terms[term])
+            self._unbilled += 1
+        return found
+
+    @property
     def tables(self) -> list[Table]:
-        return [self._table(term) for term in self.skeleton.terms]
+        return [self.table(term) for term in range(len(self._tables))]
 
     def weighted(self, weights: Floats) -> tuple[list[Scope], list[Floats]]:
         """Each term as plain numbers, given a weight for each of its channels. Terms of no weight are left out."""
+        matters = weights.any(1)
         weights = weights.copy()
         weights[:, Channel.BARRED] = 1
-        done: dict[tuple[Table, bytes], Floats | None] = {}
-        scopes, arrays = [], []
-        for term, table, row in zip(self.skeleton.terms, self.tables, weights, strict=True):
+        done: dict[tuple[Table, bytes], Floats] = {}
+        scopes, arrays, terms, tables = [], [], self.skeleton.terms, self._tables
+        for term in np.flatnonzero(matters).tolist():
+            table, row = tables[term] or self.table(term), weights[term]
             key = (table, row.tobytes())
-            if key not in done:
-                own = row[table.channels]
-                done[key] = (own @ table.values)[table.index] if len(term.scope) > 1 or own.any() else None
-            if (array := done[key]) is not None:
-                scopes.append(term.scope)
-                arrays.append(array)
+            if (array := done.get(key)) is None:
+                array = done[key] = table.values.dot(row).take(table.index)
+            scopes.append(terms[term].scope)
+            arrays.append(array)
         return scopes, arrays
 
-    def solve(self, weights: Floats, bans: Sequence[Ban] = ()) -> Answer:
+    def solve(self, weights: Floats, bans: Sequence[Ban] = (), cutoff: float = np.inf) -> Answer:
+        """The answer has no picks if its bound is above `cutoff`."""
         scopes, arrays = self.weighted(weights)
         for variable, choice, required in bans:
             scopes.append((variable,))
-            arrays.append(np.where((np.arange(self.domains[variable]) == choice) == required, 0.0, np.inf))
-        return minimise(self.domains, scopes, arrays)
+            arrays.append(_barrier(self.domains[variable], choice, required))
+        answer = minimise(self.domains, scopes, arrays, cutoff)
+        built, self._unbilled = self._unbilled, 0
+        return answer._replace(work=answer.work + TABLE_WORK * built)
 
-    def values(self, picks: Sequence[int]) -> Floats:
-        """[term, channel]"""
-        values = np.zeros((len(self.tables), len(Channel)))
-        for row, (_, scope), table in zip(values, self.skeleton.terms, self.tables, strict=True):
-            entry = table.index[picks[scope[0]]] if len(scope) == 1 else table.index[picks[scope[0]], picks[scope[1]]]
-            row[table.channels] = table.values[:, entry]
+    def values(self, picks: Sequence[int], used: Ints | None = None) -> Floats:
+        """[term, channel]. Terms that are not `used` are left at zero."""
+        terms, tables = self.skeleton.terms, self._tables
+        numbers = range(len(terms)) if used is None else np.flatnonzero(used).tolist()
+        rows = []
+        for term in numbers:
+            table, scope = tables[term] or self.table(term), terms[term].scope
+            entry = picks[scope[0]] if len(scope) == 1 else table.index.item(picks[scope[0]], picks[scope[1]])
+            rows.append(table.values[entry])
+        values = np.zeros((len(terms), len(Channel)))
+        values[numbers] = rows
         return values
 
-    def _table(self, term: Term) -> Table:
+    def _tabulate(self, term: Term) -> Table:
         subject, scope = term
         if isinstance(subject, Site):
             return self.tabulator.operator(self.candidates(scope[0]))
@@ -90,3 +109,8 @@ class Problem:
         if len(scope) == 1:
             return self.tabulator.arrival(subject, self.candidates(scope[0]))
         return self.tabulator.edge(subject, self.candidates(scope[0]), self.candidates(scope[1]))
+
+
+@lru_cache(maxsize=4096)
+def _barrier(size: int, choice: int, required: bool) -> Floats:
+    return np.where((np.arange(size) == choice) == required, 0.0, np.inf)

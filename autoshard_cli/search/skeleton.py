@@ -102,6 +102,10 @@ class Skeleton:
         return np.array([term.subject.source_port if isinstance(term.subject, Use) else 0 for term in self.terms])
 
     @cached_property
+    def is_arrival(self) -> Ints:
+        return np.array([isinstance(subject, Use) and len(scope) == 1 for subject, scope in self.terms])
+
+    @cached_property
     def may_save(self) -> Ints:
         """Whether each term can keep anything for backward."""
         subjects = [term.subject for term in self.terms]

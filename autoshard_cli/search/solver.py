@@ -18,12 +18,14 @@ _CALL = 3000  # a numpy call takes about as long as this many entries
 
 
 class Answer(NamedTuple):
-    picks: list[int]
+    picks: list[int]  # none if the bound is above the cutoff
     bound: float  # the cost of `picks`, unless the graph was too wide for elimination
     work: int  # in table entries
 
 
-def minimise(domains: Sequence[int], scopes: Sequence[Scope], tables: Sequence[Floats]) -> Answer:
+def minimise(
+    domains: Sequence[int], scopes: Sequence[Scope], tables: Sequence[Floats], cutoff: float = np.inf
+) -> Answer:
     """Equal tables should be the same object: an elimination that recurs is then computed once."""
     fixed = tuple(size == 1 for size in domains)
     scopes_left = free_scopes(tuple(scopes), fixed)
@@ -42,36 +44,38 @@ def minimise(domains: Sequence[int], scopes: Sequence[Scope], tables: Sequence[F
     work = _CALL * len(pool)
     done: dict[object, Floats] = {}
     for bucket in order.buckets:
-        key_of_inputs = (bucket.pattern, *[id(pool[number]) for _, numbers in bucket.groups for number in numbers])
-        if key_of_inputs not in done:
-            done[key_of_inputs] = _eliminate(bucket, pool)
-            work += _CALL * 4 + done[key_of_inputs].size * domains[bucket.variable]
-        pool.append(done[key_of_inputs])
+        key_of_inputs = (bucket.pattern, *[id(pool[number]) for number in bucket.numbers])
+        if (left := done.get(key_of_inputs)) is None:
+            left = done[key_of_inputs] = _eliminate(bucket, pool, domains)
+            work += _CALL * 4 + left.size * domains[bucket.variable]
+        pool.append(left)
         if not bucket.neighbours:
             bound += float(pool[-1])
 
     picks = [0] * len(domains)
+    if bound > cutoff and not order.rest:
+        return Answer([], bound, work)
     if order.rest:
         core = [(scope, pool[number]) for scope, number in order.rest]
         core_bound, core_picks, sweeps = pass_messages(domains, core)
         bound += core_bound
         work += sweeps * sum(_CALL * 10 + 4 * table.size for _, table in core)
         picks = [core_picks.get(variable, 0) for variable in range(len(domains))]
+    at: list[int | slice] = list(picks)
     for bucket in reversed(order.buckets):
         variable = bucket.variable
+        at[variable] = slice(None)
         rows = [
-            pool[number][tuple([slice(None) if each == variable else picks[each] for each in scope])]
-            for scope, numbers in bucket.groups
-            for number in numbers
+            pool[n][tuple([at[each] for each in scope])] for scope, n in zip(bucket.scopes, bucket.numbers, strict=True)
         ]
-        picks[variable] = _first_least(reduce(np.add, rows))
+        at[variable] = picks[variable] = _first_least(reduce(np.add, rows).tolist())
     return Answer(picks, bound, work + _CALL * 4 * len(order.buckets))
 
 
-def _first_least(costs: Floats) -> int:
+def _first_least(costs: list[float]) -> int:
     """Candidates are in order of preference, so rounding must not decide a tie."""
-    least = costs[costs.argmin()]
-    return int((costs <= least + abs(least) * 1e-13).argmax())
+    enough = min(costs) * (1 + 1e-13)
+    return next(choice for choice, cost in enumerate(costs) if cost <= enough)
 
 
 @lru_cache(maxsize=256)
@@ -96,26 +100,27 @@ def _order(scopes: tuple[Scope, ...], width: int, domains: tuple[int, ...]) -> O
     return eliminate_in_order(scopes, domains or [1] * (1 + max(map(max, filter(None, scopes)), default=0)), width)
 
 
-def _eliminate(bucket: Bucket, pool: Sequence[Floats]) -> Floats:
-    rank = 1 + len(bucket.neighbours)
-    by_axes: dict[frozenset[int], Floats] = {}
-    for (_, numbers), positions in zip(bucket.groups, bucket.pattern, strict=True):
-        transposition, spread = _alignment(positions, rank)
-        table = reduce(np.add, [pool[number] for number in numbers]).transpose(transposition)[spread]
-        key = frozenset(positions)
-        by_axes[key] = by_axes[key] + table if key in by_axes else table
-    parts = list(by_axes.values())
-    if len(parts) > 1 and parts[0].size == len(parts[0]):
-        parts = [parts[0] + parts[1], *parts[2:]]
-    block = max(1, _BLOCK // prod(max(part.shape[axis] for part in parts) for axis in range(1, rank)))
-    least = None
-    for start in range(0, len(parts[0]), block):
-        some = reduce(np.add, [part[start : start + block] for part in parts]).min(0)
-        least = some if least is None else np.minimum(least, some)
-    return np.asarray(least)
+def _eliminate(bucket: Bucket, pool: Sequence[Floats], domains: Sequence[int]) -> Floats:
+    parts: list[Floats] = []
+    for number, (transposition, spread, joins) in zip(bucket.numbers, _alignments(bucket.pattern), strict=True):
+        table = pool[number].transpose(transposition)[spread]
+        parts.append(parts.pop() + table if joins else table)
+    block = max(1, _BLOCK // prod([domains[each] for each in bucket.neighbours]))
+    if block >= len(parts[0]):
+        least: Floats = np.minimum.reduce(reduce(np.add, parts))
+        return least
+    sums = (reduce(np.add, [part[start : start + block] for part in parts]) for start in range(0, len(parts[0]), block))
+    return reduce(np.minimum, (each.min(0) for each in sums))
 
 
 @cache
-def _alignment(positions: Scope, rank: int) -> tuple[list[int], tuple[slice | None, ...]]:
-    transposition = sorted(range(len(positions)), key=positions.__getitem__)
-    return transposition, tuple(slice(None) if axis in positions else None for axis in range(rank))
+def _alignments(pattern: tuple[Scope, ...]) -> list[tuple[list[int], tuple[slice | None, ...], bool]]:
+    """How to line each table up with its bucket's axes, and whether adding it to the last sum keeps that small."""
+    rank, last, found = 1 + max(map(max, pattern)), set[int](), []
+    for positions in pattern:
+        spread = tuple(slice(None) if axis in positions else None for axis in range(rank))
+        found.append(
+            (sorted(range(len(positions)), key=positions.__getitem__), spread, bool(last) and last <= set(positions))
+        )
+        last = set(positions)
+    return found

@@ -9,6 +9,8 @@ from autoshard_cli.graph.model import Graph, Op, Strategy, Tensor
 from autoshard_cli.ops.rule import Factor, Rule, Shape
 from autoshard_cli.sharding.site import Site
 
+_FEW = 12
+
 
 class Survey:
     def __init__(self, graph: Graph, training: bool, complete_sums: bool) -> None:
@@ -64,6 +66,13 @@ class Survey:
                 cores.append(chain)
         return cores
 
+    @cached_property
+    def _around_layers(self) -> set[int]:
+        """The embedding, head and loss of a model that is otherwise all layers."""
+        inside = {at for run in self.layers for copy in run.copies for at in copy}
+        outside = set(range(len(self.graph.ops))) - inside - self.graph.constant_ops
+        return outside if inside and len(outside) <= _FEW else set()
+
     def saves(self, position: int, slot: int) -> bool:
         return slot in self._saved_inputs[position]
 
@@ -71,9 +80,10 @@ class Survey:
         """An identity operator on `tensor`."""
         gradient, weight = tensor.name in self._gradients, tensor.name in self.weights
         traced = (trace.dims.get(tensor.name) for trace in (self.batch, self.sequence, self.experts))
+        unbound = tensor.name in self.graph.producers and self.graph.producers[tensor.name][0] in self._around_layers
         rule = _identity(tensor.shape, tensor.dtype)
         return self._intern(
-            rule, "shape", (tensor.dtype,) * 2, (gradient,) * 2, (weight,), (False,), (), *traced, True, pin
+            rule, "shape", (tensor.dtype,) * 2, (gradient,) * 2, (weight,), (False,), (), *traced, unbound, True, pin
         )
 
     def _trains(self, op: Op) -> bool:
@@ -108,6 +118,7 @@ class Survey:
             self.batch.factors.get(position),
             self.sequence.factors.get(position),
             self.experts.factors.get(position),
+            position in self._around_layers or (op.rule.lookup and op.inputs[0] in self.weights),
             self._complete_sums or is_result or op.strategy is not None or op.rule.cross_batch is not None,
             op.strategy,
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -48,7 +48,7 @@ class Solution:
 
     @classmethod
     def of(cls, space: Space | Chosen | None, problem: Problem, ledger: Ledger, picks: Sequence[int]) -> "Solution":
-        values = problem.values(picks)
+        values = problem.values(picks, ledger.used)
         return cls(space, problem, ledger, picks, values, ledger.evaluate(values, problem.passes))
 
     def placement(self, variable: int) -> Placement:
@@ -67,9 +67,10 @@ class Workbench:
         self.tabulator = tabulator
         self.devices = devices
         self._most_candidates = most_candidates
-        self.problem = lru_cache(maxsize=48)(self._problem)
+        self.problem = lru_cache(maxsize=512)(self._problem)
         self.ledger = lru_cache(maxsize=256)(self._ledger)
-        self._candidates = lru_cache(maxsize=4096)(self._offer)
+        self.ideal = cache(self._ideal)
+        self._candidates = lru_cache(maxsize=1 << 14)(self._offer)
         self.pins = {
             skeleton.site(v): Pin(f"the dataset strategy of {name!r}", None, True)
             for name, v in skeleton.input_variables.items()
@@ -86,11 +87,12 @@ class Workbench:
         except InputError as error:
             raise error.within(pin.subject, pin.where) from None
 
-    def ideal(self, devices: int, passes: int) -> Floats:
+    def _ideal(self, devices: int, passes: int) -> Floats:
         """Values that no placement beats: one device's, shared out perfectly and with no communication."""
         values = self._alone / (devices * passes)
         values[:, [*STATIC, Channel.UPDATE]] *= passes
         values[:, LAUNCH] = self._alone[:, LAUNCH]
+        values[:, Channel.SEND] = 0
         return values
 
     @cached_property
@@ -109,7 +111,7 @@ class Workbench:
     @cached_property
     def _alone(self) -> Floats:
         values = self.alone(Mesh.of(), 1).values([0] * len(self.skeleton.variables))
-        values[:, [Channel.BARRED, Channel.SEND, Channel.TIE]] = 0
+        values[:, [Channel.BARRED, Channel.TIE]] = 0
         return values
 
     def _ledger(self, partition: Partition, amount: Amount) -> Ledger:

@@ -33,7 +33,11 @@ class Family:
 
 
 class Candidates:
-    def __init__(self, site: Site, passes: int, families: Sequence[Family]) -> None:
+    def __init__(
+        self, site: Site, passes: int, families: Sequence[Family], replica: "Candidates | None" = None
+    ) -> None:
+        """`replica` has the same candidates without a data axis that only shares out the batch, and costs the same."""
+        self.replica = replica
         self.site = site
         self.passes = passes
         self.families = families
@@ -51,6 +55,16 @@ class Candidates:
                 return family.placement(index)
             index -= len(family.factors)
         raise IndexError(index)
+
+    def replicated(self, replicas: int) -> "Candidates":
+        """With one more axis, in front, that cuts the batch."""
+        (inner,), batch = self.families, self.site.batch
+        assert batch is not None
+        factors = np.concatenate([np.full((self.count, 1), batch), inner.factors], axis=1)
+        masks = inner.masks << 1
+        masks[:, batch] |= 1
+        family = Family((replicas, *inner.matrix), factors, masks, inner.finish)
+        return Candidates(self.site, self.passes // replicas, [family], self)
 
     def subset(self, indices: Ints) -> "Candidates":
         families, start = [], 0

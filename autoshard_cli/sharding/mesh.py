@@ -1,7 +1,8 @@
 """A logical mesh, and the candidates that it offers each operator."""
 
 from collections.abc import Iterator
-from enum import Enum
+from enum import StrEnum
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple, Protocol
 
@@ -20,12 +21,12 @@ class Space(Protocol):
     def candidates(self, site: Site, passes: int) -> Candidates: ...
 
 
-class Role(Enum):
+class Role(StrEnum):
     """What a mesh axis may cut."""
 
     FREE = "anything"
     DATA = "the batch"
-    SHARED_DATA = "the batch, or a lookup table"
+    SHARED_DATA = "the batch, except at the few operators that are unbound"
     MODEL = "anything but the batch"
     EXPERT = "the experts, and elsewhere the batch"
     CONTEXT = "the sequence"
@@ -43,27 +44,50 @@ class Mesh(NamedTuple):
         return cls(tuple(size for size, _ in used), tuple(role for _, role in used))
 
     def candidates(self, site: Site, passes: int) -> Candidates:
-        choices = tuple(_choices(site, role) for role in self.roles)
-        family = on_mesh(site, passes, self.matrix, choices)
-        if not len(family.factors):
-            # An axis that cannot do its job here repeats the work instead.
-            family = on_mesh(site, passes, self.matrix, tuple(tuple({*each, REPEAT}) for each in choices))
-        return Candidates(site, passes, [family])
+        return _candidates(self, site, passes)
 
     def degree(self, *roles: Role) -> int:
         return prod(size for size, role in zip(self.matrix, self.roles, strict=True) if role in roles)
 
+    def loosened(self) -> "Mesh":
+        """A mesh that offers all that this one does."""
+        return _loosened(self)
+
     def replica(self) -> tuple[int, "Mesh"]:
-        """How many replicas share the batch, and a mesh that offers one replica all that this one does."""
-        replicas, axes = 1, []
-        for size, role in zip(self.matrix, self.roles, strict=True):
-            if role in (Role.DATA, Role.SHARED_DATA):
-                replicas *= size
-            else:
-                axes.append((size, Role.MODEL if role in (Role.CONTEXT, Role.TENSOR) else role))
-        return replicas, Mesh.of(*axes)
+        """How many replicas a leading data axis makes, and the mesh of one."""
+        if self.roles[:1] in ((Role.DATA,), (Role.SHARED_DATA,)):
+            return self.matrix[0], Mesh(self.matrix[1:], self.roles[1:])
+        return 1, self
 
 
+@lru_cache(maxsize=1 << 14)
+def _loosened(mesh: Mesh) -> Mesh:
+    return Mesh(mesh.matrix, tuple(Role.MODEL if each in (Role.CONTEXT, Role.TENSOR) else each for each in mesh.roles))
+
+
+@lru_cache(maxsize=1 << 14)
+def _candidates(mesh: Mesh, site: Site, passes: int) -> Candidates:
+    choices = tuple([_choices(site, role) for role in mesh.roles])
+    replicas, inner = mesh.replica()
+    if replicas > 1 and choices[0] == (site.batch,) and _shares_out(site, passes * replicas):
+        return _candidates(inner, site, passes * replicas).replicated(replicas)
+    family = on_mesh(site, passes, mesh.matrix, choices)
+    if not len(family.factors):
+        # An axis that cannot do its job here repeats the work instead.
+        family = on_mesh(site, passes, mesh.matrix, tuple(tuple(dict.fromkeys((*each, REPEAT))) for each in choices))
+    return Candidates(site, passes, [family])
+
+
+@lru_cache(maxsize=1 << 14)
+def _shares_out(site: Site, parts: int) -> bool:
+    """Cutting the batch in `parts` is the same to a device as a batch that much smaller."""
+    assert site.batch is not None
+    factor = site.rule.factors[site.batch]
+    major = all(site.batch not in dim[1:] for dims in site.ports for dim in dims)
+    return major and factor.cut is Cut.FREE and factor.size % parts == 0 and factor.least == 1
+
+
+@lru_cache(maxsize=1 << 14)
 def _choices(site: Site, role: Role) -> tuple[int, ...]:
     """In order of preference, since the first of equally good candidates wins."""
     rule, free = site.rule, cuttable(site.rule)
@@ -76,8 +100,8 @@ def _choices(site: Site, role: Role) -> tuple[int, ...]:
             found = [*batch, REPEAT, *others]
         case Role.MODEL:
             found = [REPEAT, *others]
-        case Role.SHARED_DATA if rule.lookup and site.weights[0]:
-            found = [*batch, *of_weights]
+        case Role.SHARED_DATA if site.unbound:
+            found = [*batch, *others]
         case Role.EXPERT if site.expert in others:
             found = [f for f in others if f == site.expert] + ([] if rule.work else batch)
         case Role.DATA | Role.SHARED_DATA | Role.EXPERT:

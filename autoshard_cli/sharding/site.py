@@ -27,6 +27,7 @@ class Site:
     batch: int | None  # the factors that carry the traced axes
     sequence: int | None
     expert: int | None
+    unbound: bool  # a mesh's data axis may cut it anywhere: it is a lookup, or one of a few around the layers
     completes: bool  # it may not leave a partial sum to its edges
     pin: Strategy | None
 
@@ -68,6 +69,13 @@ class Use(NamedTuple):
     first: bool  # and is the first to keep it
     source_saves: bool
     parameter: bool  # a later use of a parameter, whose source is the first use
+
+    @property
+    def batched(self) -> bool:
+        """Both ends have their batch in the same dimension of the tensor."""
+        ends = (self.source, self.source_port), (self.target, self.target_port)
+        dims = [[dim[:1] == (site.batch,) for dim in site.ports[port]] for site, port in ends if site]
+        return dims[0] == dims[-1] and any(dims[0])
 
 
 class Storage(NamedTuple):

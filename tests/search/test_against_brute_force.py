@@ -1,0 +1,60 @@
+"""The search against every combination of choices, each costed by the evaluator alone."""
+
+from itertools import product
+from math import prod
+
+import pytest
+
+from autoshard_cli import api
+from autoshard_cli.plan.options import Options
+from autoshard_cli.plan.request import Request
+from autoshard_cli.plan.setup import Setup
+from autoshard_cli.readers.topology_file import read_topology
+from autoshard_cli.search.pipeline import whole
+from autoshard_cli.search.recompute import Amount
+from autoshard_cli.search.workbench import Solution
+from autoshard_cli.sharding.candidates import every_strategy
+from autoshard_cli.sharding.mesh import Mesh, Role
+from tests.graphs import load, random_document
+
+ONE_PASS = {"recompute": "none", "pipeline": 1, "set": {"grad_accumulation_step": 1}}
+
+
+def every_outcome(graph, devices, phase):
+    bench = Setup(Request(graph, read_topology(None, devices), Options(phase=phase))).timed
+    problem, ledger = (
+        bench.problem(Mesh.of((devices, Role.FREE)), devices, 1),
+        bench.ledger(whole(graph), Amount("none")),
+    )
+    if prod(problem.domains) > 6000:
+        return []
+    return [Solution.of(None, problem, ledger, picks).outcome for picks in product(*map(range, problem.domains))]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_the_plan_is_the_best_that_fits_under_any_limit(seed):
+    devices, phase = (2, 3)[seed % 2], "inference" if seed % 4 == 3 else "training"
+    graphs = (load(random_document(100 * seed + attempt, 3 + seed % 2)) for attempt in range(100))
+    graph, outcomes = next((each, found) for each in graphs if (found := every_outcome(each, devices, phase)))
+    fastest = min(outcomes, key=lambda outcome: outcome.seconds)
+    least = min(outcome.memory for outcome in outcomes)
+    for share in (1, 0.7, 0.3, 0.05, 0):
+        limit = int(least + share * (fastest.memory - least)) + 1
+        best = min(outcome.seconds for outcome in outcomes if outcome.memory <= limit)
+        cost = api.plan(graph, devices=devices, memory=limit, phase=phase, **ONE_PASS).cost
+        assert cost.memory_bytes <= limit
+        assert cost.lower_bound <= best * (1 + 1e-9)
+        assert cost.objective == pytest.approx(best, rel=1e-9)
+        assert cost.gap == 0
+    with pytest.raises(api.NoPlanFitsError, match=rf"--memory {round(least)}\)"):
+        api.plan(graph, devices=devices, memory=int(least) - 1, phase=phase, **ONE_PASS)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_combination_of_pins_beats_the_search(seed):
+    document = random_document(seed, 2)
+    graph, costs = load(document), []
+    for strategies in product(*(every_strategy(each.rule, 4) for each in graph.ops)):
+        ops = [each | {"strategy": strategy} for each, strategy in zip(document["ops"], strategies, strict=True)]
+        costs.append(api.plan(load(document | {"ops": ops}), devices=4).cost.objective)
+    assert api.plan(graph, devices=4, zero=0).cost.objective <= min(costs) * (1 + 1e-9)
