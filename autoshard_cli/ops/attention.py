@@ -1,7 +1,7 @@
 """Fused attention and rotary position embedding, over [batch, heads, seq, head_dim]."""
 
 from autoshard_cli.ops.arrays import plain, positions
-from autoshard_cli.ops.attributes import COUNT, FLAG, FRACTION, NUMBER, POSITIVE
+from autoshard_cli.ops.attributes import COUNT, FLAG, FRACTION, NON_NEGATIVE, NUMBER, POSITIVE
 from autoshard_cli.ops.call import Call, require, words
 from autoshard_cli.ops.kernel import Array, Shard, np
 from autoshard_cli.ops.registry import define, on
@@ -73,7 +73,7 @@ define(
     on("2 12 6 4, 2 2 6 4, 2 2 6 4", causal=True),
     on("2 6 4 2, 2 3 5 2, 2 3 5 3, 6 4 5", scale=0.3),
     on("3 2 12 2, 3 1 12 2, 3 1 12 2, 3 1 1 12:bool", causal=True, window=5),
-    causal=FLAG(False), scale=NUMBER(None), window=COUNT(None),
+    causal=FLAG(False), scale=NUMBER(None), window=COUNT(None), dropout=NON_NEGATIVE(0.0),
 )  # fmt: skip
 define(
     "RotaryEmbedding", "other", _rotary, _rotary_kernel, on("2 3 12 4"), on("2 2 6 8", fraction=0.5, theta=100),
