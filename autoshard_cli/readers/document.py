@@ -14,7 +14,7 @@ from autoshard_cli.errors import InputError, Location, Problem, did_you_mean
 from autoshard_cli.readers import limits
 from autoshard_cli.readers.complaints import Complaint, Steps, complaints
 from autoshard_cli.readers.limits import FileLimits
-from autoshard_cli.readers.yaml_tree import Place, parse_yaml
+from autoshard_cli.readers.yaml_tree import Place, parse_yaml, pasting_fault
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -43,6 +43,8 @@ class Document:
                 raw = stream.read(bounds.bytes + 1)
         except OSError as error:
             raise InputError(f"cannot read the file: {error.strerror}", _near_file(source), Location(file)) from None
+        except ValueError:
+            raise InputError(f"{file!r} cannot be a file's name") from None
         if len(raw) > bounds.bytes:
             raise InputError(f"the file is past the limit of {bounds.bytes / 2**20:g} MiB", None, Location(file))
         return cls(raw, file, bounds)
@@ -98,6 +100,8 @@ class Document:
             data = _own(data, (), copied)
             mended = [self._mend(each, data, copied) for each in found]
             if not any(mended):
+                if self.data is None:
+                    raise InputError("the file is empty", None, Location(self.file))
                 for each in found:
                     self.report(each.cause, each.fix, self.where(*each.steps))
                 self.raise_problems()
@@ -156,7 +160,8 @@ class Document:
             data = json.loads(self._raw, object_pairs_hook=mapping)
         except json.JSONDecodeError as error:
             where = Location(self.file, error.lineno, error.colno)
-            raise InputError(f"not valid JSON: {error.msg.removesuffix(' at')}", None, where) from None
+            fix = pasting_fault(self._raw) or "JSON allows no comments and no comma before a closing bracket."
+            raise InputError(f"not valid JSON: {error.msg.removesuffix(' at')}", fix, where) from None
         except ValueError as error:
             raise InputError(f"not valid JSON: {error}", None, Location(self.file)) from None
         except RecursionError:

@@ -182,6 +182,8 @@ class ScopeChecker:
 
     def _attribute(self, value: Any, definition: Definition, key: str, at: Steps) -> Any:
         """The value with its expressions computed."""
+        if type(value) in (int, float):
+            return value
         if isinstance(value, dict) or len(at) > limits.FILE.nesting:
             raise InputError(f"attribute {key!r} must be a number, text, or a list of them")
         if isinstance(value, list):

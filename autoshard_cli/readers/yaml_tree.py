@@ -148,6 +148,14 @@ class _TreeBuilder:
         self.add(done.data, done.place, done.height + 1)
 
 
+def pasting_fault(raw: bytes) -> str | None:
+    """What a web page or a chat leaves in a file, and a syntax error does not show."""
+    if (at := raw.find("\N{NO-BREAK SPACE}".encode())) >= 0:
+        line = raw.count(b"\n", 0, at) + 1
+        return f"Line {line} has a no-break space (U+00A0). Replace it with a plain one."
+    return "Remove the ``` lines around the text." if raw.lstrip().startswith(b"```") else None
+
+
 def parse_yaml(raw: bytes, file: str, limits: FileLimits) -> tuple[Any, Place, list[Problem]]:
     """The data, its places, and its duplicate keys. Keys are always text."""
     builder = _TreeBuilder(file, limits)
@@ -157,7 +165,7 @@ def parse_yaml(raw: bytes, file: str, limits: FileLimits) -> tuple[Any, Place, l
     except yaml.MarkedYAMLError as error:
         mark, opened = error.problem_mark, error.context_mark
         context = f" {error.context} that starts on line {opened.line + 1}" if opened and error.context else ""
-        fix = next((fix for symptom, fix in _FIXES.items() if symptom in str(error.problem)), None)
+        fix = pasting_fault(raw) or next((fix for sign, fix in _FIXES.items() if sign in str(error.problem)), None)
         where = Location(file, mark.line + 1, mark.column + 1) if mark else Location(file)
         raise InputError(f"not valid YAML: {error.problem}{context}", fix, where) from None
     except yaml.reader.ReaderError as error:

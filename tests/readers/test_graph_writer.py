@@ -80,3 +80,12 @@ def test_a_written_file_gives_the_same_plan(tmp_path):
         for graph in (source, read_model(str(tmp_path / "g.yaml"), {}, None))
     ]
     assert plans[0] == plans[1]
+
+
+def test_a_static_export_gets_a_batch_to_set():
+    builder = GraphBuilder("static")
+    builder.add_input("x", [4, 6, 2], dim_names=("batch", None, None))
+    builder.add_op("rows", "Reshape", ["x"], {"shape": [24, 2]})
+    text = write_graph(builder.finish())
+    assert graph_of(text).tensors == builder.tensors
+    assert graph_of(text, {"batch": 5}).tensors["rows"].shape == (30, 2)
