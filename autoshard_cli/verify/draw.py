@@ -1,6 +1,6 @@
 """Draw inputs and parameters under which a mistake shows: no NaN, no overflow, and no signal that dies out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,8 +24,8 @@ class Draw(NamedTuple):
     squeezed: list[str]
 
 
-def draw(graph: Graph, trained: bool, seed: int = 0) -> Draw:
-    drawer = _Drawer(graph, graph.differentiated if trained else frozenset(), numpy.random.default_rng(seed))
+def draw(graph: Graph, trained: bool) -> Draw:
+    drawer = _Drawer(graph, graph.differentiated if trained else frozenset(), numpy.random.default_rng(0))
     ops = tuple(map(drawer.run, graph.ops))
     squeezed = [op.name for op, original in zip(ops, graph.ops, strict=True) if op is not original]
     return Draw(replace(graph, ops=ops), drawer.values, squeezed)
@@ -36,7 +36,6 @@ class _Drawer:
         self.graph, self.differentiated, self.random = graph, differentiated, random
         self.values: dict[str, Array] = {}
         self.ops: list[Op] = []
-        self.settled: set[str] = set()  # parameters that no operator may rescale any more
         self.index_range = max([1000, *(2 * extent for tensor in graph.tensors.values() for extent in tensor.shape)])
 
     def run(self, op: Op) -> Op:
@@ -96,13 +95,9 @@ class _Drawer:
 
     def _calibrate(self, op: Op, operand: str) -> None:
         """Scale a weight so that its product has a spread of 1, and make a vector a small offset if it is one."""
-        chain = list(self._chain(operand))
-        name = chain[0].inputs[0] if chain else operand
-        if name not in self.graph.parameters or name in self.settled or not is_float(self.graph.tensors[name].dtype):
-            return
-        self.settled.add(name)
-        value = self.values[name]
-        if any(len(self.graph.consumers[each.inputs[0]]) > 1 for each in chain) or self._was_read(operand, op):
+        name, chain = self._origin(operand)
+        value, first_reader = self.values[name], self.graph.ops[self.graph.consumers[operand][0][0]]
+        if name not in self.graph.parameters or value.dtype != float or first_reader is not op:
             return
         before = _spread(self._outputs(op)[0])
         if value.ndim < 2:
@@ -113,18 +108,17 @@ class _Drawer:
         elif op.rule.work and 1 / HUGE < before < HUGE:
             self._set(name, value / before, chain)
 
-    def _chain(self, name: str) -> Iterator[Op]:
-        """The operators of one input that lead to a tensor, such as a weight's Cast and Transpose."""
-        chain = []
-        while name in self.graph.producers and len((op := self.ops[self.graph.producers[name][0]]).inputs) == 1:
-            chain.append(op)
-            name = op.inputs[0]
-            if not op.rule.linear:
+    def _origin(self, name: str) -> tuple[str, list[Op]]:
+        """Where a tensor comes from through operators that only rearrange it and that nothing else depends on."""
+        chain: list[Op] = []
+        while name in self.graph.producers:
+            op = self.ops[self.graph.producers[name][0]]
+            is_link = len(op.inputs) == len(op.outputs) == 1 and len(self.graph.consumers[op.inputs[0]]) == 1
+            if not (is_link and op.rule.linear):
                 break
-        return reversed(chain) if all(op.rule.linear for op in chain) else iter(())
-
-    def _was_read(self, name: str, op: Op) -> bool:
-        return self.graph.ops[self.graph.consumers[name][0][0]] is not op
+            chain.insert(0, op)
+            name = op.inputs[0]
+        return name, chain
 
     def _set(self, name: str, value: Array, chain: Sequence[Op]) -> None:
         self.values[name] = value

@@ -89,7 +89,10 @@ class Grower:
 
     def product(self, x):
         inner, outer = self.shape(x)[-1], self.random.choice([*EXTENTS, *self.shape(x)[-1:] * 8])
-        match self.random.randrange(4):
+        match self.random.randrange(5):
+            case 3:
+                halves = self.op("Split", self.weight([inner, 2 * outer]), axis=1, output_num=2)
+                return self.op("Mul", *self.op("MatMul", x, halves[0]), *self.op("MatMul", x, halves[1]))
             case 0:
                 return self.op("Dense", x, self.weight([outer, inner]), self.weight([outer]))
             case 1:

@@ -49,6 +49,19 @@ def test_the_right_plan_passes_and_wrong_ones_fail(chain):
     assert not verify_plan(graph, without(plan, "forward")).passed
 
 
+def test_the_parts_of_a_fused_weight_may_feed_different_products():
+    graph = graph_of("""
+inputs: {x: {shape: [8, 4]}}
+parameters: {fused: {shape: [4, 8]}}
+ops:
+  - {name: parts, type: Split, inputs: [fused], attrs: {axis: 1, output_num: 2}}
+  - {name: bent, type: Tanh, inputs: ["parts:0"]}
+  - {name: first, type: MatMul, inputs: [x, bent]}
+  - {name: second, type: MatMul, inputs: [first, "parts:1"]}
+""")
+    assert [error.name for error in proved(graph, 4)[1].errors] == ["second", "fused"]
+
+
 def test_a_gradient_that_cancels_to_nothing_passes_and_is_pointed_out():
     graph = graph_of("""
 inputs: {x: {shape: [8, 4]}}
