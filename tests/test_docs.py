@@ -38,7 +38,7 @@ def name(page):
 
 @pytest.fixture
 def tree(tmp_path, monkeypatch):
-    for folder in ("samples", "configs"):
+    for folder in ("samples", "configs", "tests/data"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)

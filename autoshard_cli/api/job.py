@@ -13,7 +13,7 @@ from autoshard_cli.plan.schema import Plan
 from autoshard_cli.readers.topology_file import presets, read_topology
 
 Progress = Callable[[int, int], None]
-_APPLY_TO_A_SAVED_PLAN = ("rank", "memory", "target")
+_APPLY_TO_A_SAVED_PLAN = ("rank", "memory")
 
 
 def preset_of(saved: Plan) -> str:
@@ -72,9 +72,8 @@ class Job:
             return make_plan(self.graph, self.topology, options, progress)
         from autoshard_cli.plan.saved import adopt
 
-        saved = self.saved.origin.options
-        target = saved.target if options.target == "any" else options.target
-        changed = saved.model_copy(update={"memory": options.memory or saved.memory, "target": target})
+        made_with = self.saved.origin.options
+        changed = made_with.model_copy(update={"memory": options.memory or made_with.memory})
         origin = self.saved.origin.model_copy(update={"options": changed})
         return adopt(self.graph, self.topology, self.saved.model_copy(update={"origin": origin}), options.rank)
 

@@ -4,13 +4,14 @@ import gc
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
 
 from autoshard_cli.cli import file_commands, model_commands
+from autoshard_cli.cli.output import remark
 from autoshard_cli.errors import InputError, NoPlanFitsError
-from autoshard_cli.report.document import visible
 
 NO, BAD_INPUT, BUG, INTERRUPTED, CLOSED_PIPE = 1, 2, 3, 130, 141
 
@@ -88,7 +89,8 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _fail(message: str, code: int) -> int:
-    print(*map(visible, message.split("\n")), sep="\n", file=sys.stderr)
+    with suppress(OSError):  # the exit code still tells, if standard error is closed or full
+        remark(message)
     return code
 
 

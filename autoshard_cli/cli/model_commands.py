@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from autoshard_cli.cli.flags import TARGETS, Planning, Text, choice, option, with_planning
+from autoshard_cli.cli.output import remark
 from autoshard_cli.errors import InputError, NoPlanFitsError, did_you_mean
 from autoshard_cli.report.document import Section
 
@@ -170,7 +171,8 @@ def export(
         raise InputError(f"--to {target} contradicts --target {job.request.options.target}", "Leave --target out.")
     options = job.request.options.model_copy(update={"target": target})
     job = replace(job, request=replace(job.request, options=options))
-    destination.write(export_plan(target, job.graph, job.topology, search(job), Path(template) if template else None))
+    found, filled = search(job), Path(template) if template else None
+    destination.write(export_plan(target, job.graph, job.topology, found, filled, remark))
 
 
 @with_planning

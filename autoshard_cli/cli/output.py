@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from autoshard_cli.cli.flags import FORMATS
 from autoshard_cli.errors import InputError, Location, did_you_mean
-from autoshard_cli.report.document import Report
+from autoshard_cli.report.document import Report, visible
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -72,6 +72,11 @@ class Destination:
             raise
         except OSError as error:
             raise InputError(f"cannot write the file: {error.strerror}", None, Location(str(self.path))) from None
+
+
+def remark(message: str) -> None:
+    """Anything that is not the result."""
+    print(*map(visible, message.split("\n")), sep="\n", file=sys.stderr)
 
 
 def _write_whole(path: Path, content: bytes) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import TypeVar
 
@@ -30,8 +30,9 @@ def tensor_places(plan: Plan) -> dict[str, Hashable]:
     """`place` for tensors: that of the producer, or else of the first consumer, with the slot."""
     places: dict[str, Hashable] = {}
     for op in plan.ops:
+        where = place(op)
         for slot, use in enumerate(op.inputs + op.outputs):
-            places.setdefault(use.tensor, (place(op), slot))
+            places.setdefault(use.tensor, (where, slot))
     return places
 
 
@@ -82,6 +83,10 @@ def folded_name(names: Sequence[str]) -> str:
     if len({tuple(each[::2]) for each in pieces}) > 1:
         return f"{distinct[0]} ... {distinct[-1]}"
     return "".join(column[0] if len(set(column)) == 1 else _numbers(column) for column in zip(*pieces, strict=True))
+
+
+def folded_names(names: Iterable[str], places: Mapping[str, Hashable]) -> list[str]:
+    return [folded_name(group) for group in fold(names, lambda name: places.get(name, name))]
 
 
 def _numbers(column: Sequence[str]) -> str:

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel
-from pydantic_core import to_json
+from pydantic_core import PydanticSerializationError, to_json
+
+from autoshard_cli.errors import InputError
 
 
 def render_json(data: BaseModel | Mapping[str, Any]) -> str:
@@ -26,4 +28,9 @@ def _spread(value: Any, depth: int) -> str:
 
 
 def _compact(value: Any) -> str:
-    return to_json(value, inf_nan_mode="null").decode()
+    try:
+        return to_json(value, inf_nan_mode="null").decode()
+    except PydanticSerializationError as error:
+        if "surrogate" not in str(error):
+            raise
+        raise InputError("a name is not valid Unicode, so JSON cannot hold it", "Rename it, or its file.") from None

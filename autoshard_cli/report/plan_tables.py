@@ -12,6 +12,7 @@ from autoshard_cli.report.folding import (
     fold_parameters,
     fold_steps,
     folded_name,
+    folded_names,
     layer_scope,
     tensor_places,
 )
@@ -167,8 +168,7 @@ def communication(plan: Plan) -> Section:
 
 
 def live_at_peak(plan: Plan) -> Section:
-    places = tensor_places(plan)
-    live = [folded_name(group) for group in fold(plan.cost.live_at_peak, lambda name: places.get(name, name))]
+    live = folded_names(plan.cost.live_at_peak, tensor_places(plan))
     lines = [
         (f"In {scope}: " if (scope := layer_scope(names[0])) else "")
         + figures.names([name.removeprefix(f"{scope}.") if scope else name for name in names], _MOST_LIVE)

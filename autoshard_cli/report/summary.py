@@ -7,7 +7,7 @@ from autoshard_cli.plan.schema import Baseline, Plan, PlannedOp, TensorUse
 from autoshard_cli.report import figures
 from autoshard_cli.report.document import Bar, Block, Cell, Code, Facts, Section, Table, Toned
 from autoshard_cli.report.figures import counted, duration, percent, size
-from autoshard_cli.report.folding import fold, fold_parameters, folded_name
+from autoshard_cli.report.folding import fold, folded_names, tensor_places
 
 _SAME = 1e-9
 
@@ -57,7 +57,7 @@ def schedule_text(plan: Plan) -> str:
         layers = f" of {counted(schedule.recomputed_layers, 'layer')}" if schedule.recomputed_layers else ""
         parts.append(f"{schedule.recompute} recomputation{layers}")
     if levels := sorted({each.zero for each in plan.parameters if each.trainable} - {0}):
-        parts.append(f"ZeRO {' and '.join(map(str, levels))}")
+        parts.append(f"ZeRO {'/'.join(map(str, levels))}" + " by parameter" * (len(levels) > 1))
     if any(each.shard_size for each in plan.parameters):
         parts.append("optimizer sharding")
     return ", ".join(parts)
@@ -112,10 +112,11 @@ def _cautions(plan: Plan) -> Iterator[Block]:
             "warning",
         )
         yield Code(["rules:", *(f"  {_rule_entry(ops[0])}" for ops in by_type)])
-    scaled = [group for group in fold_parameters(plan) if abs(group[0].gradient_scale - 1) > _SAME]
-    for groups in fold(scaled, lambda group: group[0].gradient_scale):
-        names = figures.names([folded_name([each.name for each in group]) for group in groups])
-        yield Toned(f"Gradient scale {groups[0][0].gradient_scale:g}, not 1, for {names}.", "warning")
+    scaled = [each for each in plan.parameters if abs(each.gradient_scale - 1) > _SAME]
+    places = tensor_places(plan) if scaled else {}
+    for alike in fold(scaled, lambda each: each.gradient_scale):
+        names = figures.names(folded_names([each.name for each in alike], places))
+        yield Toned(f"Gradient scale {alike[0].gradient_scale:g}, not 1, for {names}.", "warning")
     if own := figures.names([op.name for op in plan.ops if op.keeps_own_result]):
         yield Toned(f"Each device keeps its own result of {own}: cross_batch skips the reduction.", "warning")
 

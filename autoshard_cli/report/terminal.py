@@ -99,7 +99,7 @@ def _bar(share: float, width: int) -> str:
 
 def _under_scopes(rows: Sequence[Sequence[Cell]]) -> list[tuple[str, list[Sequence[Cell]]]]:
     """Runs of rows about the same layers, with the start of their names moved to a heading."""
-    runs = []
+    runs: list[tuple[str, list[Sequence[Cell]]]] = []
     for scope, members in groupby(rows, lambda row: layer_scope(row[0]) if isinstance(row[0], str) else ""):
         run = list(members)
         if scope and len(run) > 1:

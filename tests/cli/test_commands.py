@@ -138,6 +138,17 @@ def test_an_imported_graph_gives_the_same_plan(autoshard):
     assert autoshard("check graph.yaml --against plan.json").code == 0
 
 
+@pytest.mark.parametrize(
+    ("target", "word"), [("jax", "PartitionSpec"), ("torch", "parallelize"), ("mindspore", "shard")]
+)
+def test_export_searches_for_its_target_or_takes_a_saved_plan(autoshard, target, word):
+    searched = autoshard(f"export chain.yaml --devices 4 --to {target.upper()}")
+    assert (searched.code, word in searched.out) == (0, True)
+    autoshard(f"plan chain.yaml --devices 4 --target {target} -o plan.json")
+    assert autoshard(f"export chain.yaml --plan plan.json --to {target} -o out.py").code == 0
+    assert Path("out.py").read_text() == searched.out
+
+
 def test_export_refuses_a_wrong_target(autoshard):
     assert "Did you mean 'torch'?" in autoshard("export chain.yaml --to pytorch").err
     assert "contradicts" in autoshard("export chain.yaml --to jax --target torch").err

@@ -79,6 +79,13 @@ def test_flags_win_over_the_file_key_by_key(tmp_path):
     assert request.topology == str(tmp_path / "cluster.yaml")
 
 
+def test_the_manuals_example_and_the_shipped_files_are_valid(tmp_path):
+    example = tmp_path / "options.yaml"
+    example.write_text(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/commands.md").read_text(), re.DOTALL)[1])
+    for config in (example, ROOT / "configs/options.yaml", ROOT / "samples/ci/options.yaml"):
+        assert read_request({}, config).options.memory == 72 * 2**30
+
+
 def test_every_fault_of_an_options_file_has_its_place(tmp_path):
     config = tmp_path / "options.yaml"
     config.write_text("device: 4\nzero: 5\npipeline: true\nset:\n  alpa: 1\nrecipe: {dq: 2}\n")

@@ -44,7 +44,7 @@ def main():
     )
     sizes = {"layers": 80, "hidden": 8192, "ffn": 28672, "heads": 64, "batch": 64}
     larger = replace(api.load("samples/llama3-8b.yaml", dims=sizes), name="llama3-70b")
-    capture("report.png", render_plan_page(api.plan(larger, devices=64, topology="a100-sxm-80gb")), 1200, 1400)
+    capture("report.png", render_plan_page(api.plan(larger, devices=64, pipeline=4)), 1200, 1400)
 
 
 if __name__ == "__main__":

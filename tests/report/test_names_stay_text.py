@@ -56,6 +56,12 @@ def test_control_characters_are_spelled_out(render):
     assert "x1b" in shown
 
 
+def test_json_refuses_what_is_not_unicode(lesson):
+    lesson.model.name = "\udcff"
+    with pytest.raises(api.InputError, match="not valid Unicode"):
+        api.to_json(lesson)
+
+
 def test_on_the_page_of_a_plan(tmp_path):
     def page(name):
         graph = {

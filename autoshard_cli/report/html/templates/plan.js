@@ -35,7 +35,7 @@ function runs(ranks) {
 
 function describe(view, rank, members) {
   const who = `${members.length.toLocaleString("en")} ${members.length === 1 ? "rank" : "ranks"}: ${runs(members)}`;
-  const matrix = `Device matrix ${view.matrix.join(" x ") || 1}.`;
+  const matrix = `Device matrix ${view.matrix.join("x") || 1}.`;
   if (!view.cuts) return `The group has ${who}. ${matrix}`;
   const ranges = view.cuts.map((axes, dim) => {
     const start = position(view, axes, rank) * view.slice[dim];
@@ -73,7 +73,8 @@ function draw() {
 }
 
 devices.views.forEach((view, number) => byId("view").children[view.cuts ? 1 : 0].append(new Option(view.label, number)));
-byId("view").selectedIndex = 0;
+// Open on a group that shows a pattern: one that is not a whole stage.
+byId("view").value = Math.max(0, devices.views.findIndex((view) => !view.cuts && position(view, view.same, perStage - 1) > 0));
 byId("view").addEventListener("change", draw);
 byId("rank").addEventListener("input", draw);
 canvas.addEventListener("click", (event) => {
