@@ -57,7 +57,7 @@ def scale(job: Job) -> list[Point]:
         try:
             points.append(Point.of(search(replace(job, request=replace(job.request, devices=(count,))))))
         except NoPlanFitsError as error:
-            points.append(Point(count, False, str(error)))
+            points.append(Point(count, False, str(error), memory_bytes=error.least))
         except InputError as error:
             refusals.append(error)
             points.append(Point(count, False, error.problems[0].cause))

@@ -64,7 +64,8 @@ def scaling_report(name: str, points: Sequence[Point]) -> Report:
 
 def _row(point: Point) -> list[Cell]:
     if point.schedule is None:
-        return [f"{point.devices:,}", Toned("no plan", "bad"), *[""] * 6]
+        verdict, least = ("does not fit", size(point.memory_bytes)) if point.memory_bytes else ("no plan", "")
+        return [f"{point.devices:,}", Toned(verdict, "bad"), "", least, *[""] * 4]
     mesh, stages = point.schedule.mesh, point.schedule.stages
     layout = ("per operator" if mesh is None else f"mesh {figures.product(mesh or [1])}") + f", {stages} stages" * (
         stages > 1

@@ -32,7 +32,7 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str | Toned]]:
         yield "Objective", f"{cost.objective:,.0f} in MindSpore's byte cost"
     levels = ", ".join(f"{name} of {count}" for name, count in hardware.levels)
     device = "" if hardware.device == hardware.topology else f" with {hardware.device} devices"
-    yield "Hardware", f"assumed {hardware.topology}{device} ({levels})"
+    yield "Hardware", f"assumed {hardware.topology}{device} ({size(hardware.memory)} each; {levels})"
     parameters = f"{model.parameters:,} parameter{'s' * (model.parameters != 1)}"
     yield "Model", f"{counted(model.operators, 'operator')}, {parameters}, {figures.flops(model.forward_flops)} forward"
     yield "Sizes", " ".join(f"{name}={extent}" for name, extent in model.dims.items())

@@ -38,6 +38,7 @@ def test_scaling_agrees_with_single_plans(autoshard):
     line = "plan chain.yaml --dim hidden=1024 --memory 20MiB --pipeline 1 --format json --devices"
     rows = autoshard(line, "8,1,4").json["scaling"]
     assert [(row["devices"], row["fits"]) for row in rows] == [(1, False), (4, True), (8, True)]
+    assert rows[0]["memory_bytes"] > 20 * 2**20
     four, eight = (autoshard(line, count).json["cost"]["step_seconds"] for count in "48")
     assert [row["step_seconds"] for row in rows] == [None, four, eight]
     assert [row["efficiency"] for row in rows] == [None, 1, pytest.approx(four / eight / 2)]

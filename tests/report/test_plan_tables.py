@@ -42,7 +42,7 @@ def test_the_summary_comes_first(pipelined):
         "2 pipeline stages",
         "4 microbatches of 64",
         "ZeRO 1",
-        "of 80.0 GiB",
+        "80.0 GiB each",
         "than data parallel",
         "assumed h100-sxm",
     ):
