@@ -19,6 +19,8 @@ from autoshard_cli.readers.topology_format import DeviceEntry, LevelEntry, Topol
 
 DEFAULT_PRESET = "h100-sxm"
 
+_USABLE_MEMORY = 0.9  # a preset has the size on the data sheet; a device described by hand is taken at its word
+
 
 class _PresetTopology(Section):
     device: DeviceEntry
@@ -92,7 +94,8 @@ def _from_preset(name: str, devices: int | None) -> Topology:
     levels = _levels(entry.topology.levels, devices)
     if entry.wraps_at and min(devices, levels[0].size) % entry.wraps_at == 0:
         levels = (replace(levels[0], bandwidth=2 * levels[0].bandwidth), *levels[1:])
-    topology = Topology(name, _device(name, entry.topology.device), levels, devices, Tuning(**entry.topology.tuning))
+    tuning = Tuning(**{"usable_memory": _USABLE_MEMORY} | entry.topology.tuning)
+    topology = Topology(name, _device(name, entry.topology.device), levels, devices, tuning)
     if topology.capacity < devices:
         fix = f"For more nodes, write a topology file with 'device: {name}' and the levels of your network."
         raise InputError(f"the preset {name!r} is one node of {topology.capacity} devices, not {devices}", fix)
