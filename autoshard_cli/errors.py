@@ -52,6 +52,10 @@ class InputError(Exception):
 class NoPlanFitsError(Exception):
     """Every plan needs more memory than the limit: exit code 1."""
 
+    def __init__(self, message: str, least: int) -> None:
+        super().__init__(message)
+        self.least = least  # bytes on a device
+
 
 def did_you_mean(word: str, known: Iterable[str]) -> str | None:
     by_folded_case = {name.casefold(): name for name in known}

@@ -26,6 +26,7 @@ class Tuning:
     parameter_overlap: float = 0.9  # the same for what can be sent ahead: parameters, gradients, second gathers
     pipeline_overlap: float = 0.5  # the share of sends between stages hidden behind compute
 
+    usable_memory: float = 1.0  # the share that tensors can fill; the rest goes to fragmentation and the runtime
     gradient_bytes: float = 4  # per element: gradients accumulate in float32
     optimizer_bytes: float = 8  # per element: Adam's two moments
     fused_gates: bool = True  # an activation that only feeds elementwise arithmetic is computed again, not saved

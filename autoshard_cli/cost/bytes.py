@@ -56,7 +56,7 @@ class BytesModel:
         for port in mirrored if self.training and family not in _UNMIRRORED else ():
             if site.trainable[port]:
                 backward += slices[port] * (
-                    slices[port] * candidates.devices > candidates.whole_bytes[port] * (1 + 1e-9)
+                    slices[port] * candidates.devices > site.port_bytes(candidates.passes)[port] * (1 + 1e-9)
                 )
 
         # Ties go to data parallelism.

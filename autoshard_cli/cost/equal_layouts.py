@@ -23,7 +23,7 @@ class EqualLayouts:
 
     def edge(self, edge: Edge) -> Costs:
         p = edge.moves.phases
-        return {Channel.BARRED: np.where(p.travelling | p.early | p.late, np.inf, 0.0)} if self.binds(edge.use) else {}
+        return {Channel.BARRED: np.where(p.travels | p.early | p.late, np.inf, 0.0)} if self.binds(edge.use) else {}
 
     def operator(self, candidates: Candidates) -> Costs:
         return {}

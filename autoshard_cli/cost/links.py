@@ -1,7 +1,7 @@
 """What a collective costs on the levels of the topology that its group spans."""
 
 from itertools import accumulate
-from math import log2, prod
+from math import isnan, log2, prod
 from operator import mul
 from typing import NamedTuple
 
@@ -51,9 +51,12 @@ class Links:
         if matrix not in self._tables:
             self._tables[matrix] = np.full((2, len(_PATTERNS), 1 << len(matrix)), np.nan)
         table = self._tables[matrix]
-        for mask in set(masks[np.isnan(table[0, 0, masks])].tolist()):
-            table[..., mask] = self._group(axes_of(matrix, bits(mask)))
-        latency, rate = table[..., masks]
+        found = table.take(masks, 2)
+        if isnan(found[0, 0].sum()):
+            for mask in set(masks[np.isnan(found[0, 0])].tolist()):
+                table[..., mask] = self._group(axes_of(matrix, bits(mask)))
+            found = table.take(masks, 2)
+        latency, rate = found
         return Price(latency, rate, self.tuning.bucket_bytes or np.inf)
 
     def between_stages(self, stage_devices: int) -> Price:

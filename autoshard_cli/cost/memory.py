@@ -1,11 +1,15 @@
 """The memory model, which every cost model shares."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from autoshard_cli.cluster.tuning import Tuning
 from autoshard_cli.cost.channels import Channel, Costs
 from autoshard_cli.cost.model import Edge, Policy, Replicas
 from autoshard_cli.sharding.candidates import Candidates
+from autoshard_cli.sharding.layout import Floats, Matrix, group_sizes
+from autoshard_cli.sharding.moves import Moves
 from autoshard_cli.sharding.site import Use
 
 
@@ -33,18 +37,13 @@ class MemoryModel:
 
     def edge(self, edge: Edge) -> Costs:
         """A tensor that is gathered for use is saved as its shard, and gathered again in backward."""
-        use, p = edge.use, edge.moves.phases
-        travels = p.travelling != 0
-        arrived = edge.slice_bytes(p.after_gather | p.late)
-        costs = {Channel.WORKING: travels * np.maximum(edge.slice_bytes(p.after_gather), edge.slice_bytes(p.cut))}
-        if use.saves:
-            copied = (p.scatter | p.reduce | p.exchange) != 0
-            kept = np.where(p.gather != 0, edge.slice_bytes(p.before_gather), arrived)
-            if use.first and use.source_saves:
-                costs[Channel.SAVED] = edge.slice_bytes(p.cut) + kept * copied
-            else:
-                costs[Channel.SAVED] = kept * (copied | (use.first and not self._fused(use)))
-        return costs
+        use = edge.use
+        working, held, kept, copied = edge.bytes * _shares(edge.matrix, edge.moves)
+        if not use.saves:
+            return {Channel.WORKING: working}
+        if use.first and use.source_saves:
+            return {Channel.WORKING: working, Channel.SAVED: held + copied}
+        return {Channel.WORKING: working, Channel.SAVED: kept if use.first and not self._fused(use) else copied}
 
     def _fused(self, use: Use) -> bool:
         """A gate such as SwiGLU is one kernel, whose backward gets the activation from its saved input."""
@@ -74,3 +73,13 @@ class MemoryModel:
             # Backward writes a whole gradient before it is added to the buffer or scattered.
             costs[Channel.WORKING] += whole * np.where(sharded & scattered, gradient_width, width)
         return costs
+
+
+@lru_cache(maxsize=4096)
+def _shares(matrix: Matrix, moves: Moves) -> Floats:
+    """Of the whole tensor, for each move: its buffer, the source's slice, what is kept, and that if it is a copy."""
+    p, sizes = moves.phases, group_sizes(matrix)
+    held = 1 / sizes.take(p.cut)
+    kept = 1 / sizes.take(np.where(p.gather, p.before_gather, p.after_gather | p.late))
+    working = p.travels * np.maximum(1 / sizes.take(p.after_gather), held)
+    return np.array([working, held, kept, kept * ((p.scatter | p.reduce | p.exchange) != 0)])

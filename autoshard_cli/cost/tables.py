@@ -54,7 +54,9 @@ class Tabulator:
             blocks.append([])
             for targets in target.layouts(use.target_port):
                 edge = Edge(
-                    use, *moves_between(sources, targets, self._all_to_all), target.whole_bytes[use.target_port]
+                    use,
+                    *moves_between(sources, targets, self._all_to_all),
+                    target.site.port_bytes(target.passes)[use.target_port],
                 )
                 before = sum(count for _, count in parts)
                 blocks[-1].append(edge.moves.index + before if before else edge.moves.index)

@@ -64,11 +64,11 @@ class TimeModel:
     def _terms(self, matrix: Matrix, moves: Moves) -> Floats:
         """[whole or gather again, power, move]: `Price.seconds` by powers of the root of the whole's bytes."""
         p = moves.phases
-        price = self.links.price(matrix, np.stack([p.scatter, p.reduce, p.exchange, p.gather]))
-        pieces = group_sizes(matrix)[np.stack([p.before_scatter, p.before_exchange, p.before_exchange, p.after_gather])]
+        price = self.links.price(matrix, p.groups)
+        pieces = group_sizes(matrix).take(p.buffers)
         latency, rate = price.latency[_PHASES], price.rate[_PHASES] / pieces
-        terms = np.stack([latency, np.sqrt(latency * rate), rate])
-        return np.stack([self._phases_exposed @ terms, (1 - self.tuning.parameter_overlap) * terms[:, -1]])
+        terms = np.array([latency, np.sqrt(latency * rate), rate])
+        return np.array([self._phases_exposed @ terms, (1 - self.tuning.parameter_overlap) * terms[:, -1]])
 
     def parameter(self, replicas: Replicas, user: Candidates, rows: slice) -> Costs:
         """Parameter traffic is prefetched, so it hides behind its share of one microbatch's compute."""

@@ -63,6 +63,7 @@ def assemble(setup: Setup, found: Solution, proof: Proof) -> Plan:
         hardware=Hardware(
             topology=topology.name,
             device=topology.device.name,
+            memory=topology.device.memory,
             levels=[(level.name, level.size) for level in topology.levels],
         ),
         origin=Origin(
@@ -98,8 +99,8 @@ def _schedule(solution: Solution, mesh: Matrix | None) -> Schedule:
     sites = [
         (v, site) for v, site in enumerate(skeleton.variables) if isinstance(site, Site) and site.batch is not None
     ]
-    heaviest = max(sites, key=lambda pair: pair[1].rule.flops, default=None)
-    replicas = solution.placement(heaviest[0]).cut([heaviest[1].batch or 0]) if heaviest else 0
+    heavy = [(v, site) for v, site in sites if site.rule.work and not site.unbound] or sites
+    replicas = max((solution.placement(v).cut([site.batch or 0]) for v, site in heavy), default=0)
     recomputed = len(set(segments[segments >= 0].tolist()))
     return Schedule(
         mesh=None if mesh is None else list(mesh or [1]),

@@ -72,13 +72,17 @@ def no_plan_fits(request: Request, smallest: Solution) -> NoPlanFitsError:
     least = ceil(smallest.outcome.memory)
     return NoPlanFitsError(
         f"no plan fits in {_size(request.limit)} on each of {request.devices} devices. "
-        f"The least that would is {_size(least, round_up=True)} (--memory {least}): {_parts(smallest)}."
+        f"The least that would is {_size(least, round_up=True)} (--memory {least}): {_parts(smallest)}.",
+        least,
     )
 
 
 def saved_plan_does_not_fit(request: Request, saved: Solution) -> NoPlanFitsError:
     needed = _size(saved.outcome.memory, round_up=True)
-    return NoPlanFitsError(f"the saved plan needs {needed} on a device, over {_size(request.limit)}: {_parts(saved)}.")
+    return NoPlanFitsError(
+        f"the saved plan needs {needed} on a device, over {_size(request.limit)}: {_parts(saved)}.",
+        ceil(saved.outcome.memory),
+    )
 
 
 def _parts(solution: Solution) -> str:

@@ -75,7 +75,9 @@ class Communication:
                     self._add(fields, where | {"shared": True})
 
     def _add_send(self, use: Use, held: Layout, origin: int, where: Fields) -> None:
-        size = use.target.bytes(use.target_port, self.passes) // prod(held.pieces(d) for d in set(held.roles) if d >= 0)
+        size = use.target.port_bytes(self.passes)[use.target_port] // prod(
+            held.pieces(d) for d in set(held.roles) if d >= 0
+        )
         seconds = float(self.time_model.links.between_stages(self.devices).seconds("NeighborExchange", size))
         fields = {"role": "pipeline", "kind": "Send", "bytes": size, "stages": [origin, where["stage"]]}
         both_ways = 1 + use.target.gradients[use.target_port]
@@ -137,7 +139,7 @@ class Communication:
         }
 
     def _describe_moves(self, use: Use, held: Layout, wanted: Layout) -> list[Fields]:
-        found, whole = [], use.target.bytes(use.target_port, self.passes)
+        found, whole = [], use.target.port_bytes(self.passes)[use.target_port]
         for move in steps(held, wanted, self.request.policy.all_to_all) if held != wanted else ():
             again = move.kind == "AllGather" and use.saves
             times = 1 + use.target.gradients[use.target_port] + again

@@ -6,7 +6,7 @@ from math import ceil, inf
 
 from autoshard_cli.cluster.topology import Topology
 from autoshard_cli.cost.channels import COMPUTE
-from autoshard_cli.errors import InputError
+from autoshard_cli.errors import InputError, NoPlanFitsError
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.plan.assemble import Proof, assemble
 from autoshard_cli.plan.breakdown import no_plan_fits
@@ -36,7 +36,13 @@ _MOST_TIGHTENINGS = 12
 
 
 def make_plan(graph: Graph, topology: Topology, options: Options, progress: Progress | None = None) -> Plan:
-    return Planner(Setup(Request(graph, topology, options)), progress).plan()
+    try:
+        return Planner(Setup(Request(graph, topology, options)), progress).plan()
+    except NoPlanFitsError as error:
+        # Room for the allocator is worth a slower plan, but not a refusal.
+        if options.memory is not None or error.least > topology.device.memory:
+            raise
+    return make_plan(graph, topology, options.model_copy(update={"memory": topology.device.memory}), progress)
 
 
 class Planner:
@@ -63,13 +69,12 @@ class Planner:
         rivals = [each for each in baselines.values() if competing and each.outcome.memory <= request.limit]
         best, bound = self._run(self.searched, pacings, self._goal(min(rivals, key=_seconds, default=None)))
         recipe = None
-        if not (self.by_recipe or request.plain) and options.search == "dp":
+        if competing and not request.plain:
             recipe, recipe_bound = self._run(self.timed, self._recipe_pacings(self.pacings.stage_counts), self._goal())
-            if competing:
-                bound = min(bound, recipe_bound)
-                # An odd mesh must earn its place: a recipe wins wherever that keeps the gap within the tolerance.
-                if recipe and _seconds(recipe) <= max(_seconds(best) if best else inf, bound * (1 + self.tolerance)):
-                    best = recipe
+            bound = min(bound, recipe_bound)
+            # An odd mesh must earn its place: a recipe wins wherever that keeps the gap within the tolerance.
+            if recipe and _seconds(recipe) <= max(_seconds(best) if best else inf, bound * (1 + self.tolerance)):
+                best = recipe
         best = best or self._fallback(pacings)
         if self.by_recipe:
             recipe = best

@@ -47,7 +47,8 @@ class Request:
 
     @property
     def limit(self) -> float:
-        return inf if self.options.memory == "none" else self.options.memory or self.topology.device.memory
+        usable = int(self.topology.device.memory * self.topology.tuning.usable_memory)
+        return inf if self.options.memory == "none" else self.options.memory or usable
 
     @property
     def policy(self) -> Policy:

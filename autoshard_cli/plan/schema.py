@@ -39,6 +39,7 @@ class Origin(Record):
 class Hardware(Record):
     topology: str
     device: str
+    memory: int  # of one device; the default limit leaves a preset's allocator some of it
     levels: list[tuple[str, int]]  # name and size, innermost first
 
 

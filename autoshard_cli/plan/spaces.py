@@ -16,6 +16,7 @@ from autoshard_cli.sharding.layout import Matrix, common_matrix, divisors
 from autoshard_cli.sharding.mesh import Mesh, Role, Space, factorisations
 from autoshard_cli.sharding.site import Site, Use
 
+_SMALL_AXIS = 8
 _BEARABLE = 2e8  # table entries, over all meshes
 
 
@@ -47,7 +48,9 @@ def choose_spaces(request: Request, skeleton: Skeleton) -> Spaces:
             return _free(axes, exact=not skeleton.tied)
     traced = all(site.batch is not None for site in survey.sites if site.rule.work)
     if by_replica or (traced and survey.batch.size > 1 and not request.plain):
-        return Spaces("every mesh of a data axis and up to 2 more", lambda n: _with_data_axis(skeleton, n), False)
+        node = max(request.topology.levels[0].size, _SMALL_AXIS)
+        words = f"every mesh of a data axis and up to 2 more, the last of 3 no longer than {node}"
+        return Spaces(words, lambda n: _with_data_axis(skeleton, n, node), False)
     return _free(2, exact=False)
 
 
@@ -103,10 +106,12 @@ def _free(axes: int, exact: bool) -> Spaces:
     return Spaces(f"every mesh of up to {axes} axes", meshes, exact)
 
 
-def _with_data_axis(skeleton: Skeleton, devices: int) -> list[Mesh]:
+def _with_data_axis(skeleton: Skeleton, devices: int, longest: int) -> list[Mesh]:
     survey, meshes = skeleton.survey, []
     for replicas in reversed(divisors(gcd(devices, survey.batch.size))):
         for rest in factorisations(devices // replicas, 2):
+            if len(rest) == 2 and rest[1] > longest:
+                continue
             data, models = (replicas, Role.SHARED_DATA), [(size, Role.MODEL) for size in rest]
             meshes.append(Mesh.of(data, *models))
             if rest and survey.experts.size % rest[0] == 0:

@@ -23,7 +23,7 @@ class Goal:
     tolerance: float
     best: Solution | None = None
     work: int = 0
-    price: float = 0.0  # the last one that was useful, relative to time per byte: a good first guess for the next
+    price: float = 0.02  # the last one that was useful, relative to time per byte: a good first guess for the next
     defended: bool = False  # `best` is a simpler plan from an earlier search, which a near tie does not unseat
 
     @property
@@ -87,21 +87,26 @@ class Branch:
     def within_limit(self, fast: Solution) -> tuple[float, list["Branch"]]:
         """Given a fastest plan that does not fit: a bound on those that do, and branches that would tighten it."""
         goal, passes = self.goal, self.problem.passes
-        time = self.ledger.time_weights(passes, fast.outcome.focus)
-        places, bound = [fast.outcome.peak], 0.0
+        focus, places, bound = fast.outcome.focus, [fast.outcome.peak], 0.0
+        tried = {focus}
         for _ in range(_MOST_MAXIMA):
+            time = self.ledger.time_weights(passes, focus)
             # The mean of several places' memory must meet the limit too.
-            memory = sum(self.ledger.memory_weights(passes, place) for place in places) / len(places)
-            found, over, under = self._bracket(time, np.asarray(memory), fast)
+            memory = np.mean([self.ledger.memory_weights(passes, place) for place in places], axis=0)
+            found, over, under = self._bracket(time, memory, fast)
             bound = max(bound, found)
             if under is None or bound >= goal.cutoff:
                 return bound, []
             if goal.fits(under):
                 self._splice(over, under)
+            if under.outcome.focus not in tried:
+                tried.add(focus := under.outcome.focus)
+            elif goal.fits(under) or under.outcome.peak in places:
                 break
-            places.append(under.outcome.peak)
+            else:
+                places.append(under.outcome.peak)
         assert under is not None
-        shift = np.abs(((over.values - under.values)[:, 1:] * np.asarray(memory)[:, 1:]).sum(1))
+        shift = np.abs(((over.values - under.values)[:, 1:] * memory[:, 1:]).sum(1))
         scores = np.zeros(len(over.picks))
         for (_, scope), amount in zip(self.problem.skeleton.terms, shift, strict=True):
             scores[list(scope)] += amount
@@ -122,7 +127,7 @@ class Branch:
             return bound, fast, fast
         scale = fast.weigh(time) / goal.limit or 1.0
         price = goal.price * scale
-        for _ in range(_MOST_PRICES):
+        for attempt in range(_MOST_PRICES):
             if price:
                 found, least = self.solve(time + price * memory, goal.cutoff + price * goal.limit)
                 bound = max(bound, least - price * goal.limit)
@@ -144,10 +149,13 @@ class Branch:
                 return bound, over, found  # only a graph too wide for exact answers can leave this undecided
             else:
                 over = found
-            price = 0.0
+            # Until a plan is under the limit, raise the price twice, and then ask for memory alone.
+            price = price * 6 * (attempt < 2)
             if under:
                 saved = over.weigh(memory) - under.weigh(memory)
-                price = max(under.weigh(time) - over.weigh(time), 1e-12 * over.weigh(time), 1e-300) / saved
+                price = (under.weigh(time) - over.weigh(time)) / saved
+                if price <= 0:
+                    break
         return bound, over, under
 
     def _splice(self, over: Solution, under: Solution) -> None:

@@ -72,7 +72,7 @@ class Skeleton:
         for name, cuts in arrivals.items():
             site = survey.fan_site(self.graph.tensors[name], pin=(cuts,))
             self.input_variables[name] = self._variable(site, -1, name)
-            self.sources[name] = Source(self.input_variables[name], 1)
+            self.sources[name], self._last_use[name] = Source(self.input_variables[name], 1), -1
         for position, op in enumerate(self.graph.ops):
             if position not in self.graph.constant_ops:
                 self._add_operator(position)
@@ -146,14 +146,16 @@ class Skeleton:
             self.parameter_terms[name] = self._occur(name, stored, (storage, variable), position)
         else:
             self._occur(name, use, (variable,), position, position - 1, -1)
+            self._last_use[name] = position
 
     def _add_fan(self, position: int, slot: int, tensor: Tensor) -> None:
         """A layout that all consumers start from, so that those who want the same one pay for it once."""
         site = self.survey.fan_site(tensor)
         variable = self.fan_variables[tensor.name] = self._variable(site, position, slot)
+        first_use = self.graph.consumers[tensor.name][0][0]
         saves = any(self.survey.saves(*use) for use in self.graph.consumers[tensor.name])
         use = self.fan_uses[tensor.name] = self._use(tensor.name, site, 0, saves)
-        self._occur(tensor.name, use, (self.sources[tensor.name].variable, variable), position)
+        self._occur(tensor.name, use, (self.sources[tensor.name].variable, variable), first_use)
         self.sources[tensor.name] = Source(variable, 1)
 
     def _use(self, name: str, target: Site, slot: int, saves: bool) -> Use:
@@ -168,8 +170,9 @@ class Skeleton:
     def _connect(self, name: str, use: Use, variable: int, position: int) -> None:
         source = self.sources[name].variable
         self._occur(name, use, (source, variable), position)
-        if name in self.graph.producers:
-            self._occur(name, use, (source,), position, self._last_use[name], self.graph.producers[name][0])
+        if name in self._last_use:
+            producer = self.graph.producers.get(name, (-1,))[0]
+            self._occur(name, use, (source,), position, self._last_use[name], producer)
             self._last_use[name] = position
 
     def _variable(self, subject: Any, position: int, job: Hashable) -> int:

@@ -94,14 +94,10 @@ class Candidates:
         return np.array(self.site.sizes(self.passes), float)[:, None] / self.cuts
 
     @cached_property
-    def whole_bytes(self) -> list[int]:
-        return [self.site.bytes(port, self.passes) for port in range(len(self.site.ports))]
-
-    @cached_property
     def slice_bytes(self) -> Floats:
         """[port, candidate]: what the kernel reads or writes."""
-        pieces = self.each(lambda f: group_sizes(f.matrix)[(f.masks @ self.site.incidence).T].astype(float))
-        return np.array(self.whole_bytes, float)[:, None] / pieces
+        pieces = self.each(lambda f: group_sizes(f.matrix).take(f.masks.dot(self.site.incidence).T))
+        return np.array(self.site.port_bytes(self.passes), float)[:, None] / pieces
 
     def layouts(self, port: int) -> list[Rows]:
         """Of one tensor, for each family."""
@@ -143,8 +139,10 @@ def families_of(rule: Rule, placements: Iterable[Placement]) -> list[Family]:
 def on_mesh(site: Site, passes: int, matrix: Matrix, choices: tuple[tuple[int, ...], ...]) -> Family:
     """Every valid way to give each axis to one of its `choices` of factor."""
     factors, masks = _assignments(choices, len(site.rule.factors))
-    valid = is_valid(site.rule, site.sizes(passes), group_sizes(matrix)[masks], masks)
-    return Family(matrix, factors[valid], masks[valid], Finish.REDUCE if site.completes else Finish.CARRY)
+    valid = is_valid(site.rule, site.sizes(passes), group_sizes(matrix).take(masks), masks)
+    return Family(
+        matrix, factors.take(valid, 0), masks.take(valid, 0), Finish.REDUCE if site.completes else Finish.CARRY
+    )
 
 
 @lru_cache(maxsize=4096)
@@ -163,7 +161,7 @@ def is_valid(rule: Rule, sizes: Sequence[int], cuts: Ints, masks: Ints) -> Ints:
     for major, minor in _nested_factors(rule):
         lowest = masks[:, minor] & -masks[:, minor]
         valid &= (lowest == 0) | ((cuts[:, major] == sizes[major]) & (masks[:, major] < lowest))
-    return np.flatnonzero(valid)
+    return valid.nonzero()[0]
 
 
 def is_valid_cut(rule: Rule, cuts: Sequence[int]) -> bool:

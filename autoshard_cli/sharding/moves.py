@@ -10,7 +10,7 @@ in a fixed order, which keeps the data as small as possible while it travels:
 """
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import prod
 from typing import Literal, NamedTuple
 
@@ -31,7 +31,8 @@ from autoshard_cli.sharding.layout import (
 Kind = Literal["Slice", "ReduceScatter", "AllReduce", "AllToAll", "Permute", "AllGather"]
 
 
-class Phases(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Phases:
     """Bit masks of axes, one element for each distinct move."""
 
     cut: Ints  # in the source
@@ -52,17 +53,27 @@ class Phases(NamedTuple):
     def before_exchange(self) -> Ints:
         return self.cut | self.early | self.scatter
 
-    @property
+    @cached_property
     def before_gather(self) -> Ints:
         return self.before_exchange | self.placed
 
-    @property
+    @cached_property
     def after_gather(self) -> Ints:
         return self.before_gather & ~self.gather
 
-    @property
-    def travelling(self) -> Ints:
-        return self.scatter | self.reduce | self.exchange | self.gather
+    @cached_property
+    def travels(self) -> Ints:
+        return (self.scatter | self.reduce | self.exchange | self.gather) != 0
+
+    @cached_property
+    def groups(self) -> Ints:
+        """[collective, move], in the order in which the four happen."""
+        return np.stack([self.scatter, self.reduce, self.exchange, self.gather])
+
+    @cached_property
+    def buffers(self) -> Ints:
+        """[collective, move]: the axes that cut the larger of its input and its output."""
+        return np.stack([self.before_scatter, self.before_exchange, self.before_exchange, self.after_gather])
 
 
 @dataclass(frozen=True, eq=False)

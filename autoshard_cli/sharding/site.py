@@ -1,7 +1,7 @@
 """Operators, edges and parameters as the cost models see them: without names, so that equal ones share a table."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -45,17 +45,21 @@ class Site:
 
     def sizes(self, passes: int) -> tuple[int, ...]:
         """Of each factor, in one of `passes` microbatches."""
-        return tuple(
-            max(1, factor.size // passes) if index == self.batch else factor.size
-            for index, factor in enumerate(self.rule.factors)
-        )
+        return _scaled(self, passes)[0]
+
+    def port_bytes(self, passes: int) -> tuple[int, ...]:
+        return _scaled(self, passes)[1]
 
     def elements(self, dims: Dims, passes: int) -> int:
         sizes = self.sizes(passes)
-        return prod(sizes[factor] for dim in dims for factor in dim)
+        return prod([sizes[factor] for dim in dims for factor in dim])
 
-    def bytes(self, port: int, passes: int) -> int:
-        return self.elements(self.ports[port], passes) * WIDTHS[self.dtypes[port]]
+
+@lru_cache(maxsize=1 << 14)
+def _scaled(site: Site, passes: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    sizes = [max(1, each.size // passes) if f == site.batch else each.size for f, each in enumerate(site.rule.factors)]
+    ports = zip(site.ports, site.dtypes, strict=True)
+    return tuple(sizes), tuple(WIDTHS[dtype] * prod(sizes[f] for dim in dims for f in dim) for dims, dtype in ports)
 
 
 class Use(NamedTuple):
