@@ -1,6 +1,6 @@
 # A click-through model whose embedding table, with its optimizer state, is too large for one device.
 name: wide-and-deep
-dims: {batch: 16384, fields: 39, vocab: 200_000_000, embedding: 80, hidden: 1024, narrow: hidden / 4}
+dims: {batch: 21504, fields: 39, vocab: 84_000_000, embedding: 80, hidden: 1024, narrow: hidden / 4}
 inputs:
   ids: {shape: [batch, fields], dtype: int32}
   clicked: {shape: [batch, 1]}

@@ -4,11 +4,14 @@ Axes are counted from the right of a device matrix. Ranks are row-major coordina
 stage: stages are equal, contiguous blocks of ranks.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from autoshard_cli.plan.options import Options, Recipe
+
+Figure = Annotated[float, Field(allow_inf_nan=False), AfterValidator(lambda figure: figure and float(f"{figure:.12g}"))]
+"""Rounded, because the last digits of a sum depend on its order, and a committed plan should not."""
 
 Map = list[int | list[int]]
 """For each dimension: -1 if uncut, else the axis that cuts it, or several axes, major first."""
@@ -80,8 +83,8 @@ class PlannedOp(Record):
     constant: bool = False  # depends on neither data nor weights: every stage that needs it computes it whole
     recomputed: bool = False
     keeps_own_result: bool = False  # `cross_batch` skipped its reduction
-    forward_seconds: float = 0.0  # of compute, for one microbatch
-    backward_seconds: float = 0.0
+    forward_seconds: Figure = 0.0  # of compute, for one microbatch
+    backward_seconds: Figure = 0.0
     saved_bytes: int = 0  # kept for backward, for one microbatch
 
 
@@ -100,7 +103,7 @@ class PlannedParameter(Record):
     zero: int = 0
     shard_size: int | None = None  # for a checkpoint under optimizer sharding: how many shards, and how far apart
     shard_step: int | None = None
-    gradient_scale: float = 1.0  # the computed gradient over the true one
+    gradient_scale: Figure = 1.0  # the computed gradient over the true one
     memory_bytes: int = 0  # weights, gradient and optimizer state on one device
 
 
@@ -120,7 +123,7 @@ class Step(Record):
     reduce: Literal["sum", "max", "min", "prod"] | None = None
     group: str | None = None  # None for a local step
     bytes: int = 0  # of the larger of one device's input and output
-    seconds: float = 0.0  # with its adjoint, once, before any overlap
+    seconds: Figure = 0.0  # with its adjoint, once, before any overlap
     fusion: int = 0
     reuse: bool = False
     rank_list: list[int] | None = None  # given with the reuse tag
@@ -159,29 +162,29 @@ class Schedule(Record):
 
 
 class StageCost(Record):
-    forward_seconds: float  # for one microbatch, with exposed communication
-    backward_seconds: float
+    forward_seconds: Figure  # for one microbatch, with exposed communication
+    backward_seconds: Figure
     memory: dict[str, int]  # bytes on one device, by kind
 
 
 class Cost(Record):
-    objective: float
-    lower_bound: float
-    gap: float  # objective / lower_bound - 1
-    step_seconds: float
+    objective: Figure
+    lower_bound: Figure
+    gap: Figure  # objective / lower_bound - 1
+    step_seconds: Figure
     memory_bytes: int
     memory_limit: int | None
-    time: dict[str, float]  # seconds of one step, by kind; they add up to step_seconds
+    time: dict[str, Figure]  # seconds of one step, by kind; they add up to step_seconds
     stages: list[StageCost]
     live_at_peak: list[str]
-    mfu: float
-    samples_per_second: float | None = None
-    tokens_per_second: float | None = None
+    mfu: Figure
+    samples_per_second: Figure | None = None
+    tokens_per_second: Figure | None = None
 
 
 class Baseline(Record):
     name: str
-    step_seconds: float
+    step_seconds: Figure
     memory_bytes: int
     fits: bool
     recipe: Recipe | None = None

@@ -16,6 +16,7 @@ from autoshard_cli.sharding.layout import Matrix, common_matrix, divisors
 from autoshard_cli.sharding.mesh import Mesh, Role, Space, factorisations
 from autoshard_cli.sharding.site import Site, Use
 
+_FEW_DEVICES = 16
 _SMALL_AXIS = 8
 _BEARABLE = 2e8  # table entries, over all meshes
 
@@ -50,7 +51,12 @@ def choose_spaces(request: Request, skeleton: Skeleton) -> Spaces:
     if by_replica or (traced and survey.batch.size > 1 and not request.plain):
         node = max(request.topology.levels[0].size, _SMALL_AXIS)
         words = f"every mesh of a data axis and up to 2 more, the last of 3 no longer than {node}"
-        return Spaces(words, lambda n: _with_data_axis(skeleton, n, node), False)
+        free = _free(2, exact=False).of(request.devices) if request.devices <= _FEW_DEVICES and not by_replica else []
+        return Spaces(
+            f"every mesh of up to 2 axes, and {words}" if free else words,
+            lambda n: [*_with_data_axis(skeleton, n, node), *(free if n == request.devices else ())],
+            exact=False,
+        )
     return _free(2, exact=False)
 
 
