@@ -29,8 +29,9 @@ def megatron_flags(graph: Graph, topology: Topology, plan: Plan) -> tuple[str, s
         raise InputError(f"--to megatron cannot express the recipe {recipe}: {objection}", SEARCH_AGAIN)
     parallel = _parallel_flags(survey, model, recipe, plan)
     verdict = f"The recipe {recipe} {_slowdown(graph, topology, plan)}"
-    values = {"recipe": recipe, "verdict": verdict, "parallel": parallel, "model": model_flags(survey, model)}
-    return render("megatron.sh.jinja", plan, **values), verdict
+    script = "pretrain_gpt.py" if model.causal else "pretrain_bert.py"
+    values = {"recipe": recipe, "script": script, "parallel": parallel, "model": model_flags(survey, model)}
+    return render("megatron.sh.jinja", plan, verdict=verdict, **values), verdict
 
 
 def _slowdown(graph: Graph, topology: Topology, plan: Plan) -> str:
@@ -73,8 +74,9 @@ def _recipe(survey: Survey, plan: Plan) -> Recipe:
 def _parallel_flags(survey: Survey, model: Transformer, recipe: Recipe, plan: Plan) -> list[str]:
     schedule, layers = plan.schedule, _layers_by_chunk(survey, model, plan)
     is_even = len(set(layers)) == 1
-    attention = plan.ops[model.attentions[0]]
-    queries = attention.inputs[0]
+    queries = plan.ops[model.attentions[0]].inputs[0]
+    # Its all-to-all onto heads cannot repeat a key-value head.
+    by_heads = queries.slice[2] == model.seq and model.kv_heads % (recipe.tp * recipe.cp) == 0
     is_distributed = any(each.zero for each in plan.parameters)
     has_replicas = recipe.dp * recipe.cp > 1
     is_narrow = survey.graph.dtype == "bfloat16" and not plan.origin.options.settings.gradient_fp32_sync
@@ -87,7 +89,7 @@ def _parallel_flags(survey: Survey, model: Transformer, recipe: Recipe, plan: Pl
             "--pipeline-model-parallel-layout": not is_even
             and "'E" + "|".join(f"t*{n}" * (n > 0) for n in layers) + "L'",
             "--context-parallel-size": recipe.cp,
-            "--cp-comm-type": recipe.cp > 1 and ("a2a" if queries.slice[2] == queries.shape[2] else "all_gather"),
+            "--cp-comm-type": recipe.cp > 1 and ("a2a" if by_heads else "all_gather"),
             "--expert-model-parallel-size": recipe.ep,
             "--moe-token-dispatcher-type": model.experts > 1 and "alltoall",
             "--micro-batch-size": survey.batch.size // schedule.microbatches // recipe.dp,

@@ -64,7 +64,8 @@ def _matches(graph: Graph, keys: Collection[str]) -> Iterator[tuple[str, Op]]:
         if not (parts := _KEY.fullmatch(key)):
             raise InputError(f"{key!r:.80} is not the name of an operator, such as 'Default/MatMul-op0'")
         scope = tuple(cell.partition("-")[0] for cell in (parts[1] or "").split("/") if "-" in cell)
-        listed[parts[2].lower()][scope].append((int(parts[3]), key))
+        if not parts[2].startswith("_Virtual"):  # its own stand-ins for the dataset and the output stay as they are
+            listed[parts[2].lower()][scope].append((int(parts[3]), key))
     ours: dict[str, list[Op]] = defaultdict(list)
     for op in _in_mindspore_order(graph):
         ours[op.type.lower()].append(op)

@@ -18,6 +18,7 @@ class Transformer:
     hidden: int
     ffn: int  # of one expert, where there are experts
     experts: int
+    causal: bool
 
     @classmethod
     def of(cls, survey: Survey) -> "Transformer":
@@ -37,9 +38,9 @@ class Transformer:
         inner = [source for source, target in widths[1:] if target == widths[0][1]]
         if not inner:
             raise InputError("Megatron-LM's layers have an MLP after attention, and the graph's have none", fix)
-        hidden = widths[0][1]
+        hidden, causal = widths[0][1], bool(graph.ops[attentions[0]].attrs.get("causal", True))
         ffn = next((width for width in inner if width != hidden), hidden)
-        return cls(attentions, products[0], heads, kv_heads, head_dim, seq, hidden, ffn, survey.experts.size)
+        return cls(attentions, products[0], heads, kv_heads, head_dim, seq, hidden, ffn, survey.experts.size, causal)
 
     def objection(self, recipe: Recipe) -> str | None:
         """The rule of Megatron-LM's that the recipe breaks."""
@@ -51,6 +52,7 @@ class Transformer:
             ),
             f"tp={tp} to divide the MLP's width of {self.ffn}": self.ffn % tp,
             f"2 * cp={cp} to divide the sequence of {self.seq}": cp > 1 and self.seq % (2 * cp),
+            f"causal attention for cp={cp}": cp > 1 and not self.causal,
             f"tp={tp} * cp={cp} to divide the sequence of {self.seq}": self.seq % (tp * cp),
             f"ep={recipe.ep} to divide the {self.experts} experts": self.experts % recipe.ep,
             f"pp={recipe.pp} to be at most the {len(self.attentions)} layers": recipe.pp > len(self.attentions),

@@ -1,0 +1,120 @@
+"""Run exported modules under torchrun, on gloo over loopback. One launch takes many jobs, since starting is slow."""
+
+import os
+import subprocess
+import sys
+import traceback
+import types
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+ROOT = Path(__file__).parents[2]
+KINDS = {
+    "allreduce_": "AllReduce",
+    "_allgather_base_": "AllGather",
+    "_reduce_scatter_base_": "ReduceScatter",
+    "alltoall_base_": "AllToAll",
+}
+_MESHES = {}  # jobs share process groups, each of which keeps threads busy
+
+
+class Collectives(TorchDispatchMode):
+    """The kind, the group and the bytes of every collective that PyTorch dispatches."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, function, kinds, args=(), kwargs=None):
+        if "c10d" in function.namespace:
+            flat = torch.utils._pytree.tree_leaves(args)
+            group = next(dist.ProcessGroup.unbox(each) for each in flat if isinstance(each, torch.ScriptObject))
+            size = max(each.nbytes for each in flat if isinstance(each, torch.Tensor))
+            self.seen.append((KINDS[function._opname], dist.get_process_group_ranks(group), size))
+        return function(*args, **kwargs or {})
+
+
+def planned_collectives(plan):
+    """In one forward pass."""
+    kinds = {"Permute": "AllToAll"}
+    steps = [step for step in plan.comm if step.group and step.role != "mirror"]
+    return [(kinds.get(step.kind, step.kind), plan.groups[step.group], step.bytes) for step in steps]
+
+
+def weighted_sum(results):
+    """A scalar that every element of every float result moves in its own way."""
+    floats = [x for x in results if x.is_floating_point()]
+    return sum((x * torch.arange(x.numel(), dtype=x.dtype).cos().view(x.shape)).sum() for x in floats)
+
+
+def first(results):
+    return results[0]
+
+
+def module_of(source):
+    module = types.ModuleType("plan")
+    exec(source, vars(module))
+    return module
+
+
+def _train(source, model, batches, criterion=weighted_sum):
+    """With several batches, an optimizer step for each. The results, gradients and collectives are those of the first."""
+    torch.manual_seed(dist.get_rank())
+    module = module_of(source)
+    shape = tuple(module.MESH.values())
+    _MESHES[shape] = _MESHES.get(shape) or module.make_mesh()
+    sharded = module.parallelize(torch.export.load(model) if isinstance(model, Path) else model, _MESHES[shape])
+    parameters = dict(sharded.named_parameters())
+    optimizer = len(batches) > 1 and torch.optim.AdamW(parameters.values(), lr=0.01)
+    report = {"losses": [], "stored": {name: list(x.to_local().shape) for name, x in parameters.items()}}
+    for batch in batches:
+        with Collectives() as collectives:
+            results = sharded(**batch)
+        results = [x.full_tensor() for x in (results if isinstance(results, tuple) else [results])]
+        loss = torch.as_tensor(criterion(results))
+        with Collectives() as in_backward:
+            if loss.requires_grad:
+                loss.backward()
+        gradients = {name: x.grad for name, x in parameters.items() if x.grad is not None}
+        assert all(x.placements == module.PLACEMENTS[name] for name, x in gradients.items())
+        report["losses"].append(loss.item())
+        whole = {name: x.full_tensor().clone() for name, x in gradients.items()}
+        report = {"results": [x.detach() for x in results], "gradients": whole} | report
+        report = {"seen": collectives.seen, "seen in backward": in_backward.seen} | report
+        if optimizer:
+            optimizer.step()
+            optimizer.zero_grad()
+    return report | {"state": sharded.full_state_dict() if isinstance(model, torch.nn.Module) else {}}
+
+
+def torchrun(ranks, *arguments, cwd=ROOT):
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", *map(str, arguments)]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=600, check=False)
+    assert done.returncode == 0, done.stderr[-6000:]
+    return done.stdout
+
+
+def run_jobs(jobs, folder, ranks=4):
+    """Each job's report from rank 0, by the job's key. A job that fails has an `error`."""
+    torch.save(jobs, folder / "jobs.pt")
+    torchrun(ranks, "-m", "tests.frameworks.torch_ranks", folder)
+    return torch.load(folder / "reports.pt", weights_only=False)
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo", timeout=timedelta(seconds=60))
+    reports = {}
+    for key, job in torch.load(Path(sys.argv[1]) / "jobs.pt", weights_only=False).items():
+        try:
+            reports[key] = _train(**job)
+        except Exception:
+            reports[key] = {"error": traceback.format_exc()}
+    if dist.get_rank() == 0:
+        torch.save(reports, Path(sys.argv[1]) / "reports.pt")
+    dist.destroy_process_group()
