@@ -99,3 +99,13 @@ def test_a_plan_too_large_in_every_form_is_refused(llama):
         verify_plan(*llama, Budget(calls=10, easy_calls=0))
     with pytest.raises(InputError, match=r"needs [\d,]+ elements, and the limit is 1,000"):
         verify_plan(*llama, Budget(elements=1000, easy_elements=0))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"target": target} for target in ("megatron", "jax", "torch")] + [{"recipe": {"dp": 2, "tp": 2, "cp": 2}}],
+    ids=str,
+)
+def test_a_transformer_verifies_under_each_target(options):
+    _, result = proved(sample("llama3-8b.yaml", layers=2, batch=4), 8, **options)
+    assert sum(error.kind == "gradient" for error in result.errors) == 3 + 2 * 9
