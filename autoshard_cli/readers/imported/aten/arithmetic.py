@@ -101,7 +101,7 @@ ARITHMETIC = Converters(
         **{names: _binary(type_name) for names, type_name in _BINARY.items()},
         **{names: _on_booleans(_binary(type_name)) for names, type_name in _BITWISE.items()},
         **{names: _reduction(type_name) for names, type_name in _REDUCTIONS.items()},
-        "bitwise_not __invert__": _on_booleans(_unary("LogicalNot")),
+        "bitwise_not": _on_booleans(_unary("LogicalNot")),
         "bitwise_xor __xor__ logical_xor": _on_booleans(
             lambda out, x, y: binary("NotEqual", ew.cast(x, "bool"), ew.cast(y, "bool"))
         ),

@@ -52,9 +52,7 @@ def _attention(
     out: Out, q: Value, k: Value, v: Value, attn_mask: Value | None = None, dropout_p: float = 0,
     is_causal: bool = False, scale: float | None = None, enable_gqa: bool = False,
 ) -> Value:  # fmt: skip
-    if dropout_p:
-        out.draft.note("Dropout inside fused attention is left out.")
-    return products.attention(q, k, v, [attn_mask] if attn_mask else [], scale, is_causal)
+    return products.attention(q, k, v, [attn_mask] if attn_mask else [], scale, is_causal, dropout_p)
 
 
 # Under autocast the file declares a narrow result for wide operands, so these have their operands cast to it.
@@ -197,7 +195,8 @@ LAYERS = Converters(
         **{f"{name}.input": _recurrent(name.removeprefix("rnn_")) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
         **{f"max_pool{n}d max_pool{n}d_with_indices": _max_pool(n) for n in (1, 2, 3)},
         **{f"avg_pool{n}d": _average_pool(n) for n in (1, 2, 3)},
-        **{f"adaptive_avg_pool{n}d _adaptive_avg_pool{n}d": _adaptive("AvgPool", n) for n in (1, 2, 3)},
+        **{f"adaptive_avg_pool{n}d": _adaptive("AvgPool", n) for n in (1, 2, 3)},
+        **{f"_adaptive_avg_pool{n}d": _adaptive("AvgPool", n) for n in (2, 3)},
         **{f"adaptive_max_pool{n}d": _adaptive("MaxPool", n) for n in (1, 2, 3)},
         **{f"upsample_nearest{n}d": _upsample("floor", False) for n in (1, 2, 3)},
         **{f"_upsample_nearest_exact{n}d": _upsample("floor", True) for n in (1, 2, 3)},

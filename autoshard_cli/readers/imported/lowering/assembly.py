@@ -100,7 +100,8 @@ def _names(operators: Sequence[Value], splits: Container[Value], taken: set[str]
     for module, members in by_module.items():
         weighted = [v for v in members if v.is_data and any(x.is_learned and not x.is_data for x in v.inputs)]
         chief = weighted or members
-        for value in members:
+        # Masks and tables are numbered last, so that the first layer's names are like the others'.
+        for value in sorted(members, key=lambda value: (not value.is_learned, not value.is_data)):
             is_chief = module and module not in parents and chief == [value]
             kind = "split" if value in splits else value.type.lower().replace("positionembedding", "")
             name = stem = module if is_chief else f"{module}.{kind}".lstrip(".")

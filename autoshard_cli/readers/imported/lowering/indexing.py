@@ -35,6 +35,8 @@ def gather(x: Value, axis: int, indices: Value) -> Value:
     shape = with_extent(x.shape, axis, *indices.shape)
     if 0 in shape:
         return full(x.draft, shape, 0, x.dtype)
+    if source.size == 1 and (only := elements(source)) is not None:
+        require(-x.shape[axis] <= only.item() < x.shape[axis], f"index {only.item()} is outside {list(x.shape)}")
     start = _run_start(source, x.shape[axis])
     # A table of learned positions stays a lookup, which can be cut by rows.
     if start is not None and not (x.type == PARAMETER and x.is_learned and source.rank):

@@ -68,7 +68,9 @@ def _unrepeated(x: Value) -> Value:
     return broadcast(compact(x), (x.shape[0], compact(x).shape[1], *x.shape[2:]))
 
 
-def attention(q: Value, k: Value, v: Value, masks: Sequence[Value], scale: float | None, causal: bool = False) -> Value:
+def attention(
+    q: Value, k: Value, v: Value, masks: Sequence[Value], scale: float | None, causal: bool = False, dropout: float = 0
+) -> Value:
     """A boolean mask is true where a key is visible, and a float one is added to the scores."""
     rank = max(q.rank, k.rank, v.rank, 3)
     shape = (*common_shape(q.shape[:-2], *((*x.shape[:-3], 1) for x in (k, v) if x.rank > 2)), q.shape[-2], v.shape[-1])
@@ -91,7 +93,7 @@ def attention(q: Value, k: Value, v: Value, masks: Sequence[Value], scale: float
     kept = [mask if rank == 4 else by_head(mask, True) for mask in kept]
     if scale is not None and abs(scale * q.shape[3] ** 0.5 - 1) < 1e-6:
         scale = None
-    return reshape(q.draft.add("Attention", q, k, v, *kept, scale=scale, **attrs), shape)
+    return reshape(q.draft.add("Attention", q, k, v, *kept, scale=scale, dropout=dropout, **attrs), shape)
 
 
 def _unscaled(x: Value) -> tuple[Value, float]:

@@ -22,7 +22,10 @@ def definition_of(node: Any, opset: int, types: Mapping[str, Any]) -> list[Any]:
     if not onnx.defs.has(node.op_type, opset, node.domain):
         return []
     schema = onnx.defs.get_schema(node.op_type, opset, node.domain)
-    function = _function(schema, node, opset, types)
+    try:
+        function = _function(schema, node, opset, types)
+    except (RuntimeError, onnx.shape_inference.InferenceError):  # the definition does not cover these types
+        return []
     defaults = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.name}
     attributes = defaults | {each.name: each for each in node.attribute}
     outer = dict.fromkeys(["", *function.input], "") | dict(zip(function.input, node.input, strict=False))

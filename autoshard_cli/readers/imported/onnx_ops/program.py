@@ -18,6 +18,7 @@ from autoshard_cli.readers.imported.lowering.draft import PARAMETER, Draft, Valu
 from autoshard_cli.readers.imported.onnx_ops.arithmetic import ARITHMETIC
 from autoshard_cli.readers.imported.onnx_ops.functions import definition_of
 from autoshard_cli.readers.imported.onnx_ops.layers import LAYERS
+from autoshard_cli.readers.imported.onnx_ops.needed import needed_nodes
 from autoshard_cli.readers.imported.onnx_ops.node import DTYPES, Node, dtype_of
 from autoshard_cli.readers.imported.onnx_ops.roles import Roles, metadata
 from autoshard_cli.readers.imported.onnx_ops.shapes import SHAPES
@@ -26,6 +27,7 @@ from autoshard_cli.readers.imported.symbols import Dimensions, Extent, symbols_i
 
 CONVERTERS = ARITHMETIC | SHAPES | LAYERS
 STANDARD_DOMAINS = ("", "ai.onnx")
+_SHAPED_BY_DATA = ("NonZero", "Unique", "Compress", "NonMaxSuppression")
 _CODES = {dtype: code for code, dtype in reversed(DTYPES.items())} | {"int16": onnx.TensorProto.INT16}
 
 
@@ -58,8 +60,8 @@ class Program:
         self.values.update(self.stored.initializers(graph.initializer))
         require(not graph.sparse_initializer, "sparse weights cannot be planned")
         infos = {info.name: info for info in (*graph.value_info, *graph.output)}
-        needed = {name for node in graph.node for name in node.input} | {info.name for info in graph.output}
-        for node in graph.node:
+        nodes, needed = needed_nodes(graph)
+        for node in nodes:
             try:
                 self.values.update(zip(node.output, self._lower(node, infos, needed), strict=False))
             except InputError as error:
@@ -91,6 +93,7 @@ class Program:
             refuse_control_flow(kind)
         if stored := self._as_stored(kind, node, inputs, attrs):
             return [stored]
+        require(kind not in _SHAPED_BY_DATA, "the shape of its result depends on the data, so it cannot be planned")
         obstacle = None
         if kind in CONVERTERS:
             try:
@@ -116,7 +119,7 @@ class Program:
     def _expanded(self, node: Any) -> list[Any] | None:
         """The results of a standard operator that ONNX defines by others, if each of those has a rule."""
         steps = definition_of(node, self.opset, self._types(node))
-        needed = {name for step in steps for name in step.input} | set(node.output)
+        needed = {name for step in steps for name in (*step.input, *node.output) if name}
         count = len(self.draft.values)
         try:
             for step in steps:

@@ -9,6 +9,7 @@ from autoshard_cli.readers.imported.lowering.constants import arange, constant, 
 from autoshard_cli.readers.imported.lowering.draft import Value
 from autoshard_cli.readers.imported.lowering.elementwise import cast
 from autoshard_cli.readers.imported.lowering.views import reshape, transpose, with_extent
+from autoshard_cli.readers.imported.onnx_ops.needed import MASKED_WRITE
 from autoshard_cli.readers.imported.onnx_ops.node import Node
 
 SHAPES = Converters(
@@ -29,6 +30,7 @@ SHAPES = Converters(
         "ScatterElements Scatter": lambda node, x, indices, updates: indexing.scatter_elements(
             x, node.get("axis", 0), indices, updates, node.get("reduction", "none")
         ),
+        MASKED_WRITE: lambda node, x, mask, value: indexing.put(x, [cast(mask, "bool")], reshape(value, ())),
         "SequenceConstruct": lambda node, *parts: [list(parts)],
         "SequenceEmpty": lambda node: [[]],
         "SequenceAt": lambda node, parts, at: parts[listed(at, "position")[0]],
