@@ -60,7 +60,7 @@ class Grid:
 
     def axes(self, matrix: Sequence[int], from_right: Iterable[int]) -> Axes:
         """The mesh's axes that make up those of a device matrix."""
-        parents = parent_axes(tuple(matrix), self.sizes)
+        parents = parent_axes(tuple(matrix) or (1,), self.sizes)
         chosen = [len(matrix) - 1 - axis for axis in from_right if matrix[-1 - axis] > 1]
         return tuple(fine for axis in chosen for fine, parent in enumerate(parents) if parent == axis)
 

@@ -15,12 +15,12 @@ from autoshard_cli.sharding.placement import REPEAT, in_fixed_order
 from autoshard_cli.sharding.site import Site
 
 DERIVED = ("Reshape",)  # MindSpore takes no strategy for these: it gives them their neighbours' layouts
-# Types that MindSpore builds from other primitives, or whose primitive has other operands.
+# Types for which MindSpore has no primitive that takes the same strategy.
 COMPOSED = (
-    "Activation", "Attention", "Constant", "Conv1D", "DSDMatmul", "Dense", "ExpertCombine", "ExpertDispatch",
-    "GroupNorm", "GroupedMatMul", "LeakyReLU", "MatmulDDS", "ReLUV2", "Recurrent", "RepeatElements", "Resample",
-    "ResizeBilinear", "RotaryEmbedding", "RotaryPositionEmbedding", "TensorDot", "TmpIdentity", "VirtualDataset",
-    "VirtualOutput",
+    "Activation", "Attention", "Constant", "Conv1D", "DSDMatmul", "Dense", "Einsum", "ExpertCombine", "ExpertDispatch",
+    "Flatten", "GroupNorm", "GroupedMatMul", "LeakyReLU", "MatmulDDS", "ReLUV2", "Recurrent", "RepeatElements",
+    "Resample", "ResizeBilinear", "RotaryEmbedding", "RotaryPositionEmbedding", "TensorDot", "TmpIdentity",
+    "VirtualDataset", "VirtualOutput",
 )  # fmt: skip
 
 
@@ -113,7 +113,7 @@ def _objection(op: PlannedOp, site: Site, devices: int) -> str | None:
         return None
     placement, space = placement_of(op, site.rule), FixedOrder(devices, mindspore=True)
     if not {REPEAT, *space.factors(site)}.issuperset(plainest(placement)[1]) or not space.allows(site, 1, placement):
-        return f"MindSpore's {op.type} does not take the strategy {op.strategy}"
+        return f"MindSpore's {op.type} does not run the strategy {op.strategy} as planned"
     cuts = [placement.cut([factor]) for factor in range(len(site.rule.factors))]
     if plainest(placement) != plainest(in_fixed_order(site.rule, cuts, devices, repeat_left=False)):
         return "its axes are not in the order that MindSpore derives from a strategy"

@@ -52,10 +52,13 @@ class FixedOrder:
             return all(site.elements((dim,), passes) // placement.cut(dim) % self.alignment == 0 for dim in last)
         if self.mindspore and site.rule.lookup and len(site.rule.inputs) == 2:
             table, indices = site.rule.inputs
-            rows = placement.cut([f for dim in table for f in dim if site.rule.factors[f].cut is Cut.SUM])
             width = site.elements(table[-1:], passes) // placement.cut(table[-1])
             aligned = width == 1 or width % _TABLE_ALIGNMENT == 0 or placement.cut(table[-1]) == 1
-            return aligned and (rows == 1 or placement.cut([f for dim in indices for f in dim]) == 1)
+            of_table, of_indices = ({f for dim in dims for f in dim} for dims in (table, indices))
+            # It refuses to cut indices beside rows or shared dimensions, and beside columns its releases disagree on
+            # the order of the axes.
+            indices_alone = placement.cut(list(of_table)) == 1 and of_table.isdisjoint(of_indices)
+            return aligned and (indices_alone or placement.cut(list(of_indices - of_table)) == 1)
         return True
 
 

@@ -73,6 +73,11 @@ def test_names_are_string_constants(modules, target):
     assert ast.get_docstring(ast.parse(text)).startswith("A sharding plan for")
 
 
+@pytest.mark.parametrize("target", ["jax", "torch"])
+def test_one_device_has_a_mesh_of_one(target):
+    assert 'MESH = {\n    "model": 1,\n}' in exported(target, awkward_graph(), 1)[1]
+
+
 def test_the_same_input_gives_the_same_bytes(modules):
     assert exported("torch", awkward_graph(), 4)[1] == modules[1]["awkward_torch"]
 

@@ -86,13 +86,25 @@ def test_pins_that_fit_no_mesh_are_named(tmp_path, refusal, target, devices, fir
 @pytest.mark.parametrize(
     ("graph", "options", "named"),
     [
-        ({"kind": "Softmax", "operand": "", "second": [[1, 8]]}, [], "Softmax does not take the strategy [[1, 8]]"),
+        ({"kind": "Softmax", "operand": "", "second": [[1, 8]]}, [], "Softmax does not run the strategy [[1, 8]]"),
         ({"first": [[2, 1], [1, 2]]}, ["--set=repeat_axis=left"], "operator 'first': its axes are not in the order"),
         ({"first": [[8, 1], [1, 1]], "second": [[1, 1], [1, 8]], "operand": ", w1"}, [], "'w1' in a second layout"),
     ],
 )
 def test_mindspore_names_a_layout_that_it_lacks(tmp_path, refusal, graph, options, named):
     assert named in refusal("mindspore", [two_products(tmp_path, **graph)], "--devices=8", *options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "attrs", "indices", "strategy"),
+    [("Gather", "{}", [16], [[1, 2], [4]]), ("GatherD", "{dim: 1}", [32, 8], [[1, 1], [1, 8]])],
+)
+def test_mindspore_lookups_cut_only_what_it_was_seen_to(tmp_path, refusal, kind, attrs, indices, strategy):
+    (tmp_path / "graph.yaml").write_text(
+        f"inputs: {{ids: {{shape: {indices}, dtype: int32}}}}\nparameters: {{table: {{shape: [32, 64]}}}}\n"
+        f"ops: [{{name: rows, type: {kind}, inputs: [table, ids], attrs: {attrs}, strategy: {strategy}}}]"
+    )
+    assert f"operator 'rows': MindSpore's {kind}" in refusal("mindspore", [str(tmp_path / "graph.yaml")], "--devices=8")
 
 
 def test_mindspore_has_no_partial_sums_on_edges(refusal):

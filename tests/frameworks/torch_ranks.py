@@ -62,7 +62,7 @@ def module_of(source):
 
 
 def _train(source, model, batches, criterion=weighted_sum):
-    """With several batches, an optimizer step for each. The results, gradients and collectives are those of the first."""
+    """With several batches, an optimizer step for each. Results, gradients and collectives are the first's."""
     torch.manual_seed(dist.get_rank())
     module = module_of(source)
     shape = tuple(module.MESH.values())
