@@ -36,7 +36,7 @@ class BytesModel:
 
         def communicates(each: Family) -> Floats:
             groups = [forward_group(site, each, step) for step in forward_steps(site, each.finish)]
-            return np.sum([np.zeros(len(each.factors)), *groups], axis=0) > 0
+            return np.asarray(sum(groups, np.zeros(len(each.factors))) > 0)
 
         priced = family in ("matmul", "reduce", "gather")
         forward = slices[inputs] * (candidates.each(communicates) & priced)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import Protocol
 
 import numpy as np
@@ -69,7 +70,7 @@ class Replicas:
     def elements(self) -> Floats:
         """In one slice."""
         site = self.stored.site
-        return site.elements(site.ports[self.stored.port], 1) * self.count / group_sizes(self.family.matrix)[-1]
+        return site.elements(site.ports[self.stored.port], 1) / (prod(self.family.matrix) // self.count)
 
     @cached_property
     def shards(self) -> Ints:

@@ -1,6 +1,6 @@
 """A solution written out as a plan. Whatever search found it, the time model costs it here."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import ceil, inf
 
 import numpy as np
@@ -90,7 +90,7 @@ def _on_coarsest_mesh(mesh: Matrix, placements: dict[int, Placement]) -> tuple[M
         mesh, np.array([each.factors for each in placements.values()], np.int64).reshape(-1, len(mesh))
     )
     pairs = zip(placements.items(), rows.tolist(), strict=True)
-    return matrix, {variable: replace(each, matrix=matrix, factors=tuple(row)) for (variable, each), row in pairs}
+    return matrix, {variable: each._replace(matrix=matrix, factors=tuple(row)) for (variable, each), row in pairs}
 
 
 def _schedule(solution: Solution, mesh: Matrix | None) -> Schedule:

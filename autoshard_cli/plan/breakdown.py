@@ -70,8 +70,9 @@ def live_at_peak(solution: Solution) -> list[str]:
 
 def no_plan_fits(request: Request, smallest: Solution) -> NoPlanFitsError:
     least = ceil(smallest.outcome.memory)
+    limit = request.limit if request.options.memory else request.topology.device.memory
     return NoPlanFitsError(
-        f"no plan fits in {_size(request.limit)} on each of {request.devices} devices. "
+        f"no plan fits in {_size(limit)} on each of {request.devices} devices. "
         f"The least that would is {_size(least, round_up=True)} (--memory {least}): {_parts(smallest)}.",
         least,
     )

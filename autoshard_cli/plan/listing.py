@@ -1,7 +1,7 @@
 """The operators and parameters of a plan."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, cached_property
 from math import ceil, prod
 from typing import Any
 
@@ -23,14 +23,12 @@ class Listing:
         self._domains = domains
         matrix = mesh or (comm.devices,)
         self._whole = Placement(matrix, (REPEAT,) * len(matrix), Finish.REDUCE)
-        self._described = lru_cache(maxsize=None)(_describe)
+        self._static_bytes = self.solution.values[:, STATIC].sum(1).tolist()
+        self._described = cache(_describe)
 
     def divisor(self, position: int, slot: int) -> int:
         """How many devices hold the same slice of an output, and so count it again in the sum of their losses."""
-        op = self.graph.ops[position]
-        cut = self._placement(position).layout(op.rule, len(op.inputs) + slot)
-        pieces = prod(size for size, role in zip(cut.matrix, cut.roles, strict=True) if role >= 0)
-        return self.comm.devices // pieces if self.settings.loss_repeated_mean else 1
+        return self._copies(position, slot) if self.settings.loss_repeated_mean else 1
 
     def operators(self) -> list[PlannedOp]:
         graph, ledger = self.graph, self.solution.ledger
@@ -93,9 +91,8 @@ class Listing:
     def _shared(self, position: int, variable: int) -> list[SharedLayout]:
         op, layout = self.graph.ops[position], self.comm.layout
         ports = enumerate(op.outputs, len(op.inputs))
-        return [
-            self._held(name) for port, name in ports if layout(*self.skeleton.sources[name]) != layout(variable, port)
-        ]
+        fanned = [(port, name) for port, name in ports if name in self.skeleton.fan_variables]
+        return [self._held(n) for port, n in fanned if layout(*self.skeleton.sources[n]) != layout(variable, port)]
 
     def _held(self, name: str) -> SharedLayout:
         layout, rank = self.comm.layout(*self.skeleton.sources[name]), len(self.graph.tensors[name].shape)
@@ -119,9 +116,9 @@ class Listing:
         )
         if source is None:
             return planned
-        replicas = self.comm.replicas(self.skeleton.storage_variables[name], source.variable)
+        replicas = self.comm.replicas(name)
         shards, count = int(replicas.shards[0]), int(replicas.count[0])
-        planned.memory_bytes = round(self.solution.values[self.skeleton.parameter_terms[name], STATIC].sum())
+        planned.memory_bytes = round(self._static_bytes[self.skeleton.parameter_terms[name]])
         planned.zero = replicas.storage.zero * (shards > 1)
         if planned.zero == 3:
             planned.stored_slice = [ceil(prod(piece) / shards)]
@@ -131,15 +128,19 @@ class Listing:
                 ranks = members(axes_of(layout.matrix, layout.axes(REPLICATED)), 0)
                 planned.shard_size, planned.shard_step = shards, (ranks[-1] - ranks[0]) // (count - 1)
         if replicas.stored.trained:
-            planned.gradient_scale = self._copies_of_loss() / (count if self.settings.gradients_mean else 1)
+            planned.gradient_scale = self._copies_of_loss / (count if self.settings.gradients_mean else 1)
         return planned
 
+    def _copies(self, position: int, slot: int) -> int:
+        op = self.graph.ops[position]
+        port = self._described(op.rule, self._placement(position))[1][len(op.inputs) + slot]
+        return self.comm.devices * prod(port["slice"]) // prod(port["shape"])
+
+    @cached_property
     def _copies_of_loss(self) -> int:
         """How many times the loss is counted, after the divisor."""
-        position, slot = self.graph.producers[self.graph.objective]
-        op = self.graph.ops[position]
-        copies = self._placement(position).layout(op.rule, len(op.inputs) + slot).pieces(REPLICATED)
-        return copies // self.divisor(position, slot)
+        at = self.graph.producers[self.graph.objective]
+        return self._copies(*at) // self.divisor(*at)
 
 
 def _describe(rule: Rule, placement: Placement) -> tuple[dict[str, Any], list[dict[str, Any]]]:

@@ -109,7 +109,8 @@ class Planner:
             bans = tuple(Ban(v, (len(storages) - 1) * sharded, True) for v, storages in choices.items())
             fixed = [replace(pacing, bans=bans) for pacing in pacings]
             found[name] = self._run(self.timed, fixed, self._goal()).best or self.timed.smallest(fixed, _BUDGET // 64)
-        return found
+        # MindSpore's search bars a parameter in two layouts, which the batch strategy may need.
+        return {name: solution for name, solution in found.items() if _seconds(solution) < inf}
 
     def describe(self, baselines: dict[str, Solution]) -> list[Baseline]:
         return [

@@ -53,7 +53,9 @@ class TensorUse(Record):
     map: Map
     dtype: str
     dim_names: list[str | None]
-    partial: list[int] = []  # axes over which an output is still a partial sum when it leaves its operator
+    partial: list[int] = Field(
+        default_factory=list
+    )  # axes over which an output is still a partial sum when it leaves its operator
 
 
 class SharedLayout(Record):
@@ -76,7 +78,7 @@ class PlannedOp(Record):
     inputs: list[TensorUse]
     outputs: list[TensorUse]
     loss_divisor: int
-    shared: list[SharedLayout] = []  # outputs that are moved once, for all their consumers
+    shared: list[SharedLayout] = Field(default_factory=list)  # outputs that are moved once, for all their consumers
     chunk: int = 0  # position in the pipeline; chunk c runs on stage c mod stages
     layer: tuple[int, int, int] | None = None  # in a run of identical layers: the run, the copy, the place in it
     pinned: bool = False
@@ -129,13 +131,15 @@ class Step(Record):
     rank_list: list[int] | None = None  # given with the reuse tag
     stage: int = 0
     device_matrix: list[int]
-    axes: list[int] = []
-    concat: list[tuple[int, int]] = []
-    split: list[tuple[int, int]] = []
+    axes: list[int] = Field(default_factory=list)
+    concat: list[tuple[int, int]] = Field(default_factory=list)
+    split: list[tuple[int, int]] = Field(default_factory=list)
     input: int | None = None  # the input slot of `op` that a redistribution feeds
     shared: bool = False  # a redistribution whose result replaces `tensor` for all its consumers
     exchange: int | None = None  # which of the rule's exchanges a forward step is; None completes the output `tensor`
-    stages: list[int] = []  # a Send's two ends, or the stages whose copies of a parameter a mirror joins
+    stages: list[int] = Field(
+        default_factory=list
+    )  # a Send's two ends, or the stages whose copies of a parameter a mirror joins
     flat: bool = False  # acts on the flattened slice, padded to a multiple of the group
     when: Literal["microbatch", "step"] = "microbatch"
     gather_again: bool = False  # the shard is what is saved, and the gather repeats in backward
@@ -199,7 +203,9 @@ class Plan(Record):
     origin: Origin
     space: str  # what was searched, in words; the bound holds within it
     schedule: Schedule
-    inputs: list[SharedLayout] = []  # those that do not simply arrive as their first consumer wants
+    inputs: list[SharedLayout] = Field(
+        default_factory=list
+    )  # those that do not simply arrive as their first consumer wants
     ops: list[PlannedOp]
     parameters: list[PlannedParameter]
     comm: list[Step]  # in execution order

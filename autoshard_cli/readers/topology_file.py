@@ -94,7 +94,7 @@ def _from_preset(name: str, devices: int | None) -> Topology:
     levels = _levels(entry.topology.levels, devices)
     if entry.wraps_at and min(devices, levels[0].size) % entry.wraps_at == 0:
         levels = (replace(levels[0], bandwidth=2 * levels[0].bandwidth), *levels[1:])
-    tuning = Tuning(**{"usable_memory": _USABLE_MEMORY} | entry.topology.tuning)
+    tuning = replace(Tuning(usable_memory=_USABLE_MEMORY), **entry.topology.tuning)
     topology = Topology(name, _device(name, entry.topology.device), levels, devices, tuning)
     if topology.capacity < devices:
         fix = f"For more nodes, write a topology file with 'device: {name}' and the levels of your network."

@@ -17,7 +17,7 @@ import numpy as np
 from autoshard_cli.cost.channels import PASS, REDONE
 from autoshard_cli.search.ledger import Outcome
 from autoshard_cli.search.pipeline import Partition
-from autoshard_cli.search.pricing import Branch, Goal
+from autoshard_cli.search.pricing import Branch, Goal, Least
 from autoshard_cli.search.problem import Ban
 from autoshard_cli.search.recompute import Amount
 from autoshard_cli.search.shortfalls import Shortfalls, Weighing, best_known
@@ -73,7 +73,7 @@ class JointSearch:
         for pacing in pacings:
             ideal = self.bench.ideal(self._stage_devices(pacing), pacing.passes)[:, PASS].sum(1)
             self._push(pacing.stretch * ideal[self.bench.skeleton.occurrences[0]].sum(), partial(self._open, pacing))
-        while self._queue and self._queue[0][0] < goal.cutoff and goal.work < budget * (1 if goal.best else 4):
+        while self._queue and self._queue[0][0] < goal.cutoff and goal.work < budget * (1 if goal.best else 2):
             bound, _, task = heapq.heappop(self._queue)
             task(bound)
             goal.work, self._shortfalls.work = goal.work + self._shortfalls.work, 0
@@ -93,9 +93,9 @@ class JointSearch:
                 if best and (ideal.memory >= best.outcome.memory or goal.work > budget):
                     return best
                 branch = self._branch(goal, pacing, space, amount)
-                found, _ = branch.smallest(ideal.peak, best.outcome.memory if best else np.inf)
-                if found and (best is None or found.outcome.memory < best.outcome.memory):
-                    best = found
+                found = branch.smallest(ideal.peak, best.outcome.memory if best else np.inf).solutions
+                if found and (best is None or found[0].outcome.memory < best.outcome.memory):
+                    best = found[0]
         assert best is not None
         return best
 
@@ -148,15 +148,15 @@ class JointSearch:
         if pacing.partition.stages == 1 and fewer > bound:
             return self._push(fewer, partial(self._solve, task))
         branch = self._branch(self._goal, pacing, task.space, task.ladder[0])
-        fast, least = branch.fastest(task.near.focus)
+        least = branch.fastest(task.near.focus)
         if task.ladder[0].mode == "none":
-            self._fastest.setdefault((task.space, pacing.partition), {})[pacing.passes] = least
-        return self._settle(fast, max(bound, least), partial(self._squeeze, task, branch))
+            self._fastest.setdefault((task.space, pacing.partition), {})[pacing.passes] = least.bound
+        for fast in least.solutions[:1]:
+            self._climb(task._replace(near=fast.outcome), max(bound, least.bound), partial(self._ladder, fast))
+        return self._settle(branch, least, bound, partial(self._squeeze, branch))
 
-    def _squeeze(self, task: Task, branch: Branch, fast: Solution, bound: float) -> None:
-        """The fastest plan does not fit: trade time for memory here, or recompute more."""
+    def _squeeze(self, branch: Branch, fast: Solution, bound: float) -> None:
         self._push(max(bound, branch.glance(fast.outcome)), partial(self._limit, branch, fast))
-        self._climb(task._replace(near=fast.outcome), bound, partial(self._ladder, fast))
 
     def _ladder(self, fast: Solution, task: Task, bound: float) -> None:
         """Bound all the rungs at once: none is faster than the first or smaller than the last."""
@@ -186,27 +186,43 @@ class JointSearch:
 
     def _may_fit(self, task: Task, fast: Solution, amount: Amount) -> bool:
         branch, limit = self._branch(self._goal, task.pacing, task.space, amount), self._goal.limit
-        guess = Solution.of(task.space, branch.problem, branch.ledger, fast.picks).outcome
-        return guess.memory <= limit or branch.smallest(guess.peak, limit, limit)[1] <= limit
+        guess = branch.solution(fast.picks).outcome
+        return guess.memory <= limit or branch.smallest(guess.peak, limit, limit).bound <= limit
 
-    def _settle(self, fast: Solution | None, bound: float, otherwise: Callable[[Solution, float], object]) -> None:
-        if fast:
-            self._goal.offer(fast)
-        if fast is None or self._goal.fits(fast):
-            self._floor = min(self._floor, bound)
-        else:
-            self._push(bound, partial(otherwise, fast))
+    def _settle(
+        self, branch: Branch, least: Least, bound: float, too_large: Callable[[Solution, float], object]
+    ) -> None:
+        for solution in least.solutions:
+            self._goal.offer(solution)
+        bound, branches = max(bound, least.bound), []
+        if least.solutions:
+            fast = least.solutions[0]
+            if not self._goal.fits(fast):
+                return self._push(bound, partial(too_large, fast))
+            # Speeding one stage up slowed another down, so the bound may be loose.
+            other = next((each for each in least.solutions if each.picks != fast.picks), None)
+            if other and bound < self._goal.cutoff:
+                branches = branch.divided(
+                    fast, other, branch.ledger.time_weights(fast.problem.passes, fast.outcome.focus)
+                )
+            return self._divide(branches, fast, bound)
+        return self._close(bound)
 
     def _limit(self, branch: Branch, fast: Solution, bound: float) -> None:
         least, branches = branch.within_limit(fast)
+        self._divide(branches, fast, max(bound, least))
+
+    def _divide(self, branches: Sequence[Branch], near: Solution, bound: float) -> None:
         if not branches:
-            self._floor = min(self._floor, max(bound, least))
+            self._close(bound)
         for each in branches:
-            self._push(max(bound, least), partial(self._descend, each, fast.outcome))
+            self._push(bound, partial(self._descend, each, near.outcome))
 
     def _descend(self, branch: Branch, near: Outcome, bound: float) -> None:
-        fast, least = branch.fastest(near.focus)
-        self._settle(fast, max(bound, least), partial(self._limit, branch))
+        self._settle(branch, branch.fastest(near.focus), bound, partial(self._limit, branch))
+
+    def _close(self, bound: float) -> None:
+        self._floor = min(self._floor, bound)
 
 
 def _from_first(ladder: Sequence[Amount], holds: Callable[[Amount], bool]) -> Sequence[Amount]:

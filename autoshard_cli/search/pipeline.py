@@ -24,11 +24,11 @@ class Partition:
         """How many microbatches each chunk holds at once under a one-forward-one-backward schedule."""
         after = self.stages - 1 - np.arange(self.stages)
         if self.interleave == 1:
-            return np.minimum(after + 1.0, passes)
+            return (after + 1.0).clip(max=passes)
         held = np.full((self.interleave, self.stages), float(self.stages))
         held[-1] = np.minimum(2 * after + 1, self.stages)
         held[0] += 2 * after + 1 - held[-1]
-        return np.minimum(held.ravel(), passes)
+        return held.ravel().clip(max=passes)
 
 
 def whole(graph: Graph) -> Partition:

@@ -1,7 +1,8 @@
-"""One problem under the memory limit: put a price on memory, and move it until the limit is met."""
+"""One problem under the memory limit: put a price on memory, move it until the limit is met, and branch on the rest."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,7 +24,7 @@ class Goal:
     tolerance: float
     best: Solution | None = None
     work: int = 0
-    price: float = 0.02  # the last one that was useful, relative to time per byte: a good first guess for the next
+    price: float = 0.02  # the last that was useful, as a share of the step for all the memory: a guess for the next
     defended: bool = False  # `best` is a simpler plan from an earlier search, which a near tie does not unseat
 
     @property
@@ -40,6 +41,11 @@ class Goal:
             self.best, self.defended = solution, False
 
 
+class Least(NamedTuple):
+    bound: float
+    solutions: list[Solution]  # the best first; none if the bound is past the cutoff
+
+
 @dataclass(frozen=True)
 class Branch:
     goal: Goal
@@ -52,72 +58,81 @@ class Branch:
         """The best plan under `weights`, unless its bound is above `cutoff`."""
         answer = self.problem.solve(weights, self.bans, cutoff)
         self.goal.work += answer.work
-        return self._solution(answer.picks) if answer.picks else None, answer.bound
+        return self.solution(answer.picks) if answer.picks else None, answer.bound
 
-    def fastest(self, focus: Focus) -> tuple[Solution | None, float]:
-        """Ignoring the limit: the best plan found, unless none can beat the goal's, and a bound."""
+    def solution(self, picks: Sequence[int]) -> Solution:
+        return Solution.of(self.space, self.problem, self.ledger, picks)
+
+    def fastest(self, focus: Focus) -> Least:
+        """Ignoring the limit."""
         return self._least_maximum(
-            self.ledger.time_weights(self.problem.passes, focus),
+            self._time(focus),
             self.goal.cutoff,
-            lambda found: (found.outcome.seconds, self.ledger.time_weights(self.problem.passes, found.outcome.focus)),
+            lambda outcome: (outcome.seconds, self._time(outcome.focus)),
             lambda found, bound: found <= bound * (1 + self.goal.tolerance / 2),
         )
 
-    def smallest(self, place: int, cutoff: float, enough: float = 0) -> tuple[Solution | None, float]:
-        """The plan of least memory found, unless none can be under `cutoff`, and a bound."""
+    def smallest(self, place: int, cutoff: float, enough: float = 0) -> Least:
+        """Ignoring time. It stops at a plan that is small `enough`."""
         return self._least_maximum(
-            self.ledger.memory_weights(self.problem.passes, place),
+            self._memory(place),
             cutoff,
-            lambda found: (found.outcome.memory, self.ledger.memory_weights(self.problem.passes, found.outcome.peak)),
+            lambda outcome: (outcome.memory, self._memory(outcome.peak)),
             lambda found, bound: found <= max(enough, bound * (1 + 1e-9)),
         )
 
     def glance(self, near: Outcome) -> float:
         """A bound from one solve, at the price of memory that served last."""
-        goal, passes = self.goal, self.problem.passes
-        price = goal.price * near.seconds / goal.limit
-        weights = self.ledger.time_weights(passes, near.focus) + price * self.ledger.memory_weights(passes, near.peak)
-        return self.solve(weights, -np.inf)[1] - price * goal.limit if price else 0.0
+        price = self.goal.price * near.seconds / self.goal.limit
+        return (
+            self.solve(self._time(near.focus) + price * self._memory(near.peak), -np.inf)[1] - price * self.goal.limit
+        )
 
     def relaxed(self, time: Floats, fastest: Sequence[int]) -> float:
         """A bound on `time`, which may be another ledger's, among the plans that fit under this one."""
-        fast = self._solution(fastest)
-        return self._bracket(time, self.ledger.memory_weights(self.problem.passes, fast.outcome.peak), fast)[0]
+        fast = self.solution(fastest)
+        return self._bracket(time, self._memory(fast.outcome.peak), fast)[0]
 
     def within_limit(self, fast: Solution) -> tuple[float, list["Branch"]]:
         """Given a fastest plan that does not fit: a bound on those that do, and branches that would tighten it."""
-        goal, passes = self.goal, self.problem.passes
-        focus, places, bound = fast.outcome.focus, [fast.outcome.peak], 0.0
+        goal, focus, places, bound = self.goal, fast.outcome.focus, [fast.outcome.peak], 0.0
         tried = {focus}
-        for _ in range(_MOST_MAXIMA):
-            time = self.ledger.time_weights(passes, focus)
+        while True:
             # The mean of several places' memory must meet the limit too.
-            memory = np.mean([self.ledger.memory_weights(passes, place) for place in places], axis=0)
-            found, over, under = self._bracket(time, memory, fast)
+            memory = np.mean([self._memory(place) for place in places], axis=0)
+            found, over, under = self._bracket(self._time(focus), memory, fast)
             bound = max(bound, found)
             if under is None or bound >= goal.cutoff:
                 return bound, []
             if goal.fits(under):
                 self._splice(over, under)
-            if under.outcome.focus not in tried:
-                tried.add(focus := under.outcome.focus)
-            elif goal.fits(under) or under.outcome.peak in places:
-                break
-            else:
+            settled = under.outcome.focus in tried and (goal.fits(under) or under.outcome.peak in places)
+            if settled or len(tried) + len(places) > _MOST_MAXIMA:
+                branches = self.divided(over, under, memory)
+                return bound if branches else np.inf, branches
+            if under.outcome.focus in tried:
                 places.append(under.outcome.peak)
-        assert under is not None
-        shift = np.abs(((over.values - under.values)[:, 1:] * memory[:, 1:]).sum(1))
-        scores = np.zeros(len(over.picks))
-        for (_, scope), amount in zip(self.problem.skeleton.terms, shift, strict=True):
-            scores[list(scope)] += amount
-        differing = [v for v, pair in enumerate(zip(over.picks, under.picks, strict=True)) if pair[0] != pair[1]]
-        settled = {ban.variable for ban in self.bans if ban.required}
-        still_open = [v for v, size in enumerate(self.problem.domains) if size > 1 and v not in settled]
+            tried.add(focus := under.outcome.focus)
+
+    def divided(self, first: Solution, second: Solution, weights: Floats) -> list["Branch"]:
+        """Two branches that tell the solutions apart where they differ most; none if every choice is made."""
+        shift = np.abs(((first.values - second.values)[:, 1:] * weights[:, 1:]).sum(1))
+        scores = np.zeros(len(first.picks))
+        for (_, scope), amount in zip(self.problem.skeleton.terms, shift.tolist(), strict=True):
+            for variable in scope:
+                scores[variable] += amount
+        made = {ban.variable for ban in self.bans if ban.required}
+        still_open = [v for v, size in enumerate(self.problem.domains) if size > 1 and v not in made]
         if not still_open:
-            return np.inf, []
-        variable = max(differing or still_open, key=scores.__getitem__)
-        bans = [(*self.bans, Ban(variable, over.picks[variable], required)) for required in (False, True)]
-        return bound, [Branch(goal, self.space, self.problem, self.ledger, each) for each in bans]
+            return []
+        chosen = max(_differing(first, second) or still_open, key=scores.__getitem__)
+        return [replace(self, bans=(*self.bans, Ban(chosen, first.picks[chosen], must))) for must in (False, True)]
+
+    def _time(self, focus: Focus) -> Floats:
+        return self.ledger.time_weights(self.problem.passes, focus)
+
+    def _memory(self, place: int) -> Floats:
+        return self.ledger.memory_weights(self.problem.passes, place)
 
     def _bracket(self, time: Floats, memory: Floats, fast: Solution) -> tuple[float, Solution, Solution | None]:
         """The best bound, and the plans just over and just under the limit at the price that gives it."""
@@ -137,30 +152,25 @@ class Branch:
                     return np.inf, over, None
             if found:
                 goal.offer(found)
-            if found is None or bound >= goal.cutoff:
+            level = (over.weigh(time) + price * over.weigh(memory)) * (1 - 1e-9 - goal.tolerance / 8)
+            if found is None or bound >= goal.cutoff or (under and least >= level):
                 goal.price = price / scale or goal.price
-                break
-            if under and least >= (over.weigh(time) + price * over.weigh(memory)) * (1 - 1e-9 - goal.tolerance / 8):
-                goal.price = price / scale
                 break
             if found.weigh(memory) <= goal.limit:
                 under = found
-            elif not price:
-                return bound, over, found  # only a graph too wide for exact answers can leave this undecided
-            else:
+            elif price:
                 over = found
-            # Until a plan is under the limit, raise the price twice, and then ask for memory alone.
-            price = price * 6 * (attempt < 2)
-            if under:
-                saved = over.weigh(memory) - under.weigh(memory)
-                price = (under.weigh(time) - over.weigh(time)) / saved
-                if price <= 0:
-                    break
+            else:
+                return bound, over, found  # only a graph too wide for exact answers can leave this undecided
+            if under is None:
+                price *= 6 * (attempt < 2)  # raise the price twice, and then ask for memory alone
+            elif (price := (under.weigh(time) - over.weigh(time)) / (over.weigh(memory) - under.weigh(memory))) <= 0:
+                break
         return bound, over, under
 
     def _splice(self, over: Solution, under: Solution) -> None:
         """Spend spare memory: take the faster plan's choices from one end of the graph for as long as they fit."""
-        differing = [v for v, pair in enumerate(zip(over.picks, under.picks, strict=True)) if pair[0] != pair[1]]
+        differing = _differing(over, under)
         for order in (differing, differing[::-1]):
             low, high = 0, len(order)
             while high - low > 1:
@@ -168,7 +178,7 @@ class Branch:
                 picks = list(under.picks)
                 for variable in order[:middle]:
                     picks[variable] = over.picks[variable]
-                spliced = self._solution(picks)
+                spliced = self.solution(picks)
                 self.goal.offer(spliced)
                 low, high = (middle, high) if self.goal.fits(spliced) else (low, middle)
 
@@ -176,24 +186,25 @@ class Branch:
         self,
         weights: Floats,
         cutoff: float,
-        measure: Callable[[Solution], tuple[float, Floats]],
+        measure: Callable[[Outcome], tuple[float, Floats]],
         done: Callable[[float, float], bool],
-    ) -> tuple[Solution | None, float]:
+    ) -> Least:
         """Minimise a maximum of sums through the mean of the sums that have been the largest so far."""
         found: list[tuple[float, Solution]] = []
-        tried, bound = [weights], -np.inf
+        largest: list[Floats] = []
+        bound = -np.inf
         while True:
             solution, least = self.solve(weights, cutoff)
             if solution is None:
-                return None, least
-            figure, largest = measure(solution)
-            found.append((figure, solution))
+                return Least(least, [])
+            figure, its_largest = measure(solution.outcome)
+            found = sorted([*found, (figure, solution)], key=lambda pair: pair[0])
             bound = max(bound, least)
-            figure, solution = min(found, key=lambda pair: pair[0])
-            if done(figure, bound) or len(found) == _MOST_MAXIMA or np.array_equal(largest, weights):
-                return solution, bound
-            tried.append(largest)
-            weights = largest if len(found) == 1 else np.mean(tried[1:], axis=0)
+            if done(found[0][0], bound) or len(found) == _MOST_MAXIMA or np.array_equal(its_largest, weights):
+                return Least(bound, [each for _, each in found])
+            largest.append(its_largest)
+            weights = np.mean(largest, axis=0)
 
-    def _solution(self, picks: Sequence[int]) -> Solution:
-        return Solution.of(self.space, self.problem, self.ledger, picks)
+
+def _differing(first: Solution, second: Solution) -> list[int]:
+    return [variable for variable, pick in enumerate(first.picks) if pick != second.picks[variable]]

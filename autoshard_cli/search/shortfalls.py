@@ -40,7 +40,7 @@ class Shortfalls:
         self._weights = np.zeros((len(skeleton.terms), len(Channel)))
         self._weights[:, COMPUTE + EXCHANGE + MOVE] = self._counts[:, None]
         self._seconds: dict[Mesh, dict[int, float]] = {}  # by passes: of all those passes together
-        sizes = [s.site.port_bytes(1)[s.port] if isinstance(s, Stored) else 0 for s, _ in skeleton.terms] * occurrences
+        sizes = occurrences * [s.site.port_bytes(1)[s.port] if isinstance(s, Stored) else 0 for s, _ in skeleton.terms]
         self._notable = np.flatnonzero(sizes > _NOTABLE * sizes.sum()).tolist()
 
     def weighing(self, weights: Floats, ideal: Floats) -> Weighing:

@@ -110,7 +110,7 @@ def _eliminate(bucket: Bucket, pool: Sequence[Floats], domains: Sequence[int]) -
         least: Floats = np.minimum.reduce(reduce(np.add, parts))
         return least
     sums = (reduce(np.add, [part[start : start + block] for part in parts]) for start in range(0, len(parts[0]), block))
-    return reduce(np.minimum, (each.min(0) for each in sums))
+    return np.asarray(reduce(np.minimum, (each.min(0) for each in sums)))
 
 
 @cache

@@ -91,13 +91,15 @@ class Candidates:
     @cached_property
     def local_sizes(self) -> Floats:
         """[factor, candidate]"""
-        return np.array(self.site.sizes(self.passes), float)[:, None] / self.cuts
+        sizes: Floats = np.array(self.site.sizes(self.passes), float)[:, None] / self.cuts
+        return sizes
 
     @cached_property
     def slice_bytes(self) -> Floats:
         """[port, candidate]: what the kernel reads or writes."""
         pieces = self.each(lambda f: group_sizes(f.matrix).take(f.masks.dot(self.site.incidence).T))
-        return np.array(self.site.port_bytes(self.passes), float)[:, None] / pieces
+        sizes: Floats = np.array(self.site.port_bytes(self.passes), float)[:, None] / pieces
+        return sizes
 
     def layouts(self, port: int) -> list[Rows]:
         """Of one tensor, for each family."""
@@ -154,14 +156,14 @@ def _assignments(choices: tuple[tuple[int, ...], ...], count: int) -> tuple[Ints
 
 def is_valid(rule: Rule, sizes: Sequence[int], cuts: Ints, masks: Ints) -> Ints:
     """The rows whose cuts divide their factors and leave every slice contiguous."""
-    valid = ~(np.array(sizes, np.int64) % cuts).any(1)
+    valid = (np.array(sizes, np.int64) % cuts).sum(1) == 0
     for index, factor in enumerate(rule.factors):
         if factor.least > 1:
             valid &= (cuts[:, index] == 1) | (sizes[index] >= factor.least * cuts[:, index])
     for major, minor in _nested_factors(rule):
         lowest = masks[:, minor] & -masks[:, minor]
         valid &= (lowest == 0) | ((cuts[:, major] == sizes[major]) & (masks[:, major] < lowest))
-    return valid.nonzero()[0]
+    return np.nonzero(valid)[0]
 
 
 def is_valid_cut(rule: Rule, cuts: Sequence[int]) -> bool:

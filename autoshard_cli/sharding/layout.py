@@ -1,12 +1,11 @@
 """How a tensor lies on the devices of one stage."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from math import prod
 from operator import mul
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,8 +18,7 @@ REPLICATED = -1
 PARTIAL = -2
 
 
-@dataclass(frozen=True, slots=True)
-class Layout:
+class Layout(NamedTuple):
     """Each axis of the device matrix cuts a dimension, replicates, or holds terms of a sum.
 
     Axes that cut the same dimension do so from left to right, the leftmost being major.

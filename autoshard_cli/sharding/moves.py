@@ -63,7 +63,7 @@ class Phases:
 
     @cached_property
     def travels(self) -> Ints:
-        return (self.scatter | self.reduce | self.exchange | self.gather) != 0
+        return (self.scatter | self.reduce | self.exchange | self.gather).clip(max=1)
 
     @cached_property
     def groups(self) -> Ints:

@@ -1,9 +1,9 @@
 """Where an operator's work lies: which factor each axis of a device matrix cuts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from enum import Enum, auto
+from enum import IntEnum, auto
 from math import gcd, prod
+from typing import NamedTuple
 
 from autoshard_cli.errors import InputError
 from autoshard_cli.graph.model import Strategy
@@ -13,7 +13,7 @@ from autoshard_cli.sharding.layout import PARTIAL, REPLICATED, Layout, Matrix
 REPEAT = -1
 
 
-class Finish(Enum):
+class Finish(IntEnum):
     """What becomes of a partial sum."""
 
     CARRY = auto()  # it travels along the edge
@@ -21,8 +21,7 @@ class Finish(Enum):
     SCATTER = auto()
 
 
-@dataclass(frozen=True, slots=True)
-class Placement:
+class Placement(NamedTuple):
     matrix: Matrix
     factors: tuple[int, ...]
     finish: Finish
