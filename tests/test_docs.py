@@ -19,7 +19,8 @@ from autoshard_cli.cli.main import run
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 ELSEWHERE = {
-    r"make \S+$": ".ci/run",
+    r"make (demo|test|lint|test-frameworks|test-install)$": ".ci/run",
+    r"pip install ": "tests/install",
 }
 
 

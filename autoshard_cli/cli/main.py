@@ -98,7 +98,7 @@ def main() -> None:
     # Start-up time: no BLAS threads for small arrays, no scan for plug-ins, and few collections of live graphs.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
-    gc.set_threshold(50_000, 20, 100)
+    gc.set_threshold(400_000, 20, 100)
     if sys.stdout:  # opened anew, since under PYTHONUNBUFFERED a write that a full disk cuts short passes silently
         sys.stdout = open(sys.stdout.fileno(), "w", encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
     code = run(sys.argv[1:])

@@ -5,14 +5,12 @@ import json
 from dataclasses import asdict
 
 from autoshard_cli.cluster.topology import Topology
-from autoshard_cli.graph.model import Graph
+from autoshard_cli.graph.model import Graph, Op
 
 
 def graph_digest(graph: Graph) -> str:
     """Of what is computed. Pins are left out: they steer a search, and a saved plan needs none."""
-    attrs = {
-        id(op.attrs): json.dumps(op.attrs, sort_keys=True) for op in {id(op.attrs): op for op in graph.ops}.values()
-    }
+    attrs = {key: _given_attributes(op) for key, op in {id(op.attrs): op for op in graph.ops}.items()}
     ops = [(op.name, op.type, op.inputs, attrs[id(op.attrs)]) for op in graph.ops]
     given = [graph.tensors[name] for name in sorted({*graph.inputs, *graph.parameters})]
     frozen = sorted(name for name, parameter in graph.parameters.items() if not parameter.trainable)
@@ -23,6 +21,12 @@ def topology_digest(topology: Topology) -> str:
     return _digest(
         [asdict(topology.device), list(map(asdict, topology.levels)), topology.devices, asdict(topology.tuning)]
     )
+
+
+def _given_attributes(op: Op) -> str:
+    """Without the defaults, so that a new attribute leaves the digests of stored plans valid."""
+    defaults = op.definition.attrs
+    return json.dumps({k: v for k, v in op.attrs.items() if k not in defaults or v != defaults[k]}, sort_keys=True)
 
 
 def _digest(value: object) -> str:

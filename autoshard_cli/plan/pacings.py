@@ -99,6 +99,8 @@ class Pacings:
         return [n for n in _INTERLEAVES if n == 1 or (searched and stages > 1 and n * stages <= self._layers)]
 
     def _cut(self, stages: int, interleave: int, even: bool) -> Partition | None:
+        if even and (stages == 1 or self.request.pinned_stages):
+            return self._partition(stages, interleave, False)
         if stages == 1:
             return pipeline.whole(self.request.graph) if interleave == 1 else None
         if self.request.pinned_stages:

@@ -107,8 +107,7 @@ class JointSearch:
         return self.bench.devices // pacing.partition.stages
 
     def _ideal(self, pacing: Pacing, amount: Amount) -> Outcome:
-        values = self.bench.ideal(self._stage_devices(pacing), pacing.passes)
-        return self.bench.ledger(pacing.partition, amount).evaluate(values, pacing.passes)
+        return self.bench.ideal_outcome(pacing.partition, amount, pacing.passes)
 
     def _branch(self, goal: Goal, pacing: Pacing, space: Space | Chosen, amount: Amount) -> Branch:
         problem = self.bench.problem(space, self._stage_devices(pacing), pacing.passes)
@@ -116,10 +115,13 @@ class JointSearch:
 
     def _open(self, pacing: Pacing, bound: float) -> None:
         for ladder in pacing.ladders:
-            rest = _from_first(ladder, lambda amount: self._ideal(pacing, amount).memory <= self._goal.limit)
-            if rest:
-                ideal = self._ideal(pacing, rest[0])
-                self._push(max(bound, ideal.seconds), partial(self._spread, pacing, rest, ideal))
+            self._push(max(bound, self._ideal(pacing, ladder[0]).seconds), partial(self._trim, pacing, ladder))
+
+    def _trim(self, pacing: Pacing, ladder: Sequence[Amount], bound: float) -> None:
+        """Skip the rungs that would not fit even if memory were shared perfectly."""
+        if rest := _from_first(ladder, lambda amount: self._ideal(pacing, amount).memory <= self._goal.limit):
+            ideal = self._ideal(pacing, rest[0])
+            self._push(max(bound, ideal.seconds), partial(self._spread, pacing, rest, ideal))
 
     def _spread(self, pacing: Pacing, ladder: Sequence[Amount], ideal: Outcome, bound: float) -> None:
         weights = self.bench.ledger(pacing.partition, ladder[0]).time_weights(pacing.passes, ideal.focus)

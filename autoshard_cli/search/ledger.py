@@ -65,9 +65,11 @@ class Ledger:
         checkpoint = computed & redone & (segments[previous] != segments[position])
         checkpoint &= (previous == producer) | (segments[previous] < 0)
 
+        shape = (partition.stages * partition.interleave, len(skeleton.terms))
+        cell, ones = chunk * shape[1] + term, np.ones(len(term))
+
         def count(which: Ints | slice) -> Floats:
-            shape = (partition.stages * partition.interleave, len(skeleton.terms))
-            return np.bincount((chunk * shape[1] + term)[which], minlength=shape[0] * shape[1]).reshape(shape) * 1.0
+            return np.bincount(cell[which], ones[which], shape[0] * shape[1]).reshape(shape).astype(float, copy=False)
 
         every, again = count(slice(None)), count(np.flatnonzero(redone))
         self._kept, self._checkpoints = every - again, count(np.flatnonzero(checkpoint))
@@ -84,7 +86,7 @@ class Ledger:
         def spans(which: Ints, channel: Channel, first: Ints, last: Ints) -> tuple[Ints, ...]:
             return term[which] * _CHANNELS + channel, first[which], last[which], which
 
-        parts = [spans(np.flatnonzero(~arrives), Channel.WORKING, place, place)]
+        parts = [spans(np.flatnonzero(skeleton.may_work[term]), Channel.WORKING, place, place)]
         if self.training:
             segment_ends = np.zeros(segments.max() + 2, np.int64)
             np.maximum.at(segment_ends, segments[:-2], places)

@@ -106,6 +106,11 @@ class Skeleton:
         return np.array([isinstance(subject, Use) and len(scope) == 1 for subject, scope in self.terms])
 
     @cached_property
+    def may_work(self) -> Ints:
+        """Whether each term can need memory while its operator runs."""
+        return np.array([not (isinstance(s, Site) and s.rule.view) for s, _ in self.terms]) & ~self.is_arrival
+
+    @cached_property
     def may_save(self) -> Ints:
         """Whether each term can keep anything for backward."""
         subjects = [term.subject for term in self.terms]

@@ -70,6 +70,7 @@ class Workbench:
         self.problem = lru_cache(maxsize=512)(self._problem)
         self.ledger = lru_cache(maxsize=256)(self._ledger)
         self.ideal = cache(self._ideal)
+        self.ideal_outcome = cache(self._ideal_outcome)
         self._candidates = lru_cache(maxsize=1 << 14)(self._offer)
         self.pins = {
             skeleton.site(v): Pin(f"the dataset strategy of {name!r}", None, True)
@@ -94,6 +95,9 @@ class Workbench:
         values[:, LAUNCH] = self._alone[:, LAUNCH]
         values[:, Channel.SEND] = 0
         return values
+
+    def _ideal_outcome(self, partition: Partition, amount: Amount, passes: int) -> Outcome:
+        return self.ledger(partition, amount).evaluate(self.ideal(self.devices // partition.stages, passes), passes)
 
     @cached_property
     def operator_seconds(self) -> Floats:
