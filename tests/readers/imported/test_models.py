@@ -101,7 +101,7 @@ def test_an_import_takes_tensor_parallelism(name, columns, rows):
     assert all(use.slice[1] * 4 == use.shape[1] for use in attention.inputs)
 
 
-@pytest.mark.parametrize("name", ["llama3_8b_2l.pt2", "vit_base_2l.onnx"])
+@pytest.mark.parametrize("name", ["llama3_8b_2l.pt2", "resnet50.onnx"])
 def test_the_plan_of_an_import_verifies(name):
     assert verify_plan(load(name), plan(load(name), 4)).passed
 

@@ -12,9 +12,11 @@ from autoshard_cli.ops.dtypes import is_float
 from autoshard_cli.ops.rule import Shape
 from autoshard_cli.readers.imported.lowering.constants import EVALUATED, FOLDED, INLINED, constant
 from autoshard_cli.readers.imported.lowering.draft import PARAMETER, Draft, Value
-from autoshard_cli.readers.imported.lowering.views import broadcast, swap
+from autoshard_cli.readers.imported.lowering.views import broadcast, reshape, swap
 from autoshard_cli.readers.imported.onnx_ops.node import dtype_of
 from autoshard_cli.readers.imported.onnx_ops.roles import Roles
+
+_FILTERS = {"Conv": (1,), "ConvTranspose": (1,)}
 
 
 class Stored:
@@ -48,9 +50,11 @@ class Stored:
         if not is_float(dtype) or not (self.roles.is_trained(name, prod(shape)) or self.roles.is_buffer(name)):
             return self._constant(tensor, name)
         # The exporter's optimiser stores a small weight once for each sample, as with a class token.
-        is_folded = name in self.roles.folded and len(shape) > 2 and not self.roles.is_weight(name)
-        if is_folded and (array := self._array(tensor, FOLDED)) is not None and (array == array[:1]).all():
-            return broadcast(self.weight(name, (1, *shape[1:]), dtype, True), shape)
+        is_folded = name in self.roles.folded and len(shape) > 2 and not self.roles.fills(name, _FILTERS)
+        if is_folded and (array := self._array(tensor, FOLDED)) is not None and array.size:
+            rows = next(n for n in range(1, shape[0] + 1) if shape[0] % n == 0 and (array[n:] == array[:-n]).all())
+            once = self.weight(name, (rows, *shape[1:]), dtype, True)
+            return reshape(broadcast(once, (shape[0] // rows, *once.shape)), shape)
         return self.weight(name, shape, dtype, not self.roles.is_buffer(name))
 
     def _constant(self, tensor: Any, name: str) -> Value:
