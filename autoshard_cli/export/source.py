@@ -78,13 +78,13 @@ def literal(value: Any, depth: int = 0, taken: int = 30) -> str:
     return "\n".join([parts[0], *lines, _INDENT * depth + parts[2][-1]])
 
 
-def kernel_table(file: str) -> list[str]:
-    return list(_kernel_entries(_parsed(file)[1]))
+def kernel_table(folder: str) -> list[str]:
+    return list(_kernel_entries(_parsed(folder)[1]))
 
 
-def needed_kernels(file: str, types: Collection[str]) -> str:
-    """The file's table `KERNELS` with only these types, after the definitions that they use."""
-    lines, tree = _parsed(file)
+def needed_kernels(folder: str, types: Collection[str]) -> str:
+    """The folder's table `KERNELS` with only these types, after the definitions that they use."""
+    lines, tree = _parsed(folder)
 
     def text(first: ast.stmt | ast.expr, last: ast.stmt | ast.expr) -> str:
         return "\n".join(lines[first.lineno - 1 : last.end_lineno])
@@ -104,8 +104,8 @@ def _names(node: ast.AST) -> set[str]:
 
 
 @cache
-def _parsed(file: str) -> tuple[list[str], ast.Module]:
-    text = (TEMPLATES / file).read_text()
+def _parsed(folder: str) -> tuple[list[str], ast.Module]:
+    text = "".join(path.read_text() for path in sorted((TEMPLATES / folder).glob("*.py.txt")))
     return text.splitlines(), ast.parse(text)
 
 

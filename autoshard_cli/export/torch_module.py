@@ -15,7 +15,7 @@ from autoshard_cli.plan.schema import Plan, PlannedParameter
 from autoshard_cli.search.pipeline import layer_spans
 from autoshard_cli.search.survey import Survey
 
-KERNELS = "torch_kernels.py.txt"
+KERNELS = "torch_kernels"
 _PASS = -1  # the runtime counts microbatches along one more axis
 _CONFIG_DIMS = {"batch", "seq", "layers", "vocab", "hidden", "heads"}
 
