@@ -16,10 +16,8 @@ from autoshard_cli.plan.options import Options
 from autoshard_cli.plan.planner import make_plan
 from autoshard_cli.readers.imported.archive import SCHEMA_MAJOR
 from autoshard_cli.readers.imported.aten.program import CONVERTERS, DTYPES
-from autoshard_cli.readers.imported.pt2 import import_pt2
 from autoshard_cli.readers.model import read_model
 from autoshard_cli.readers.topology_file import read_topology
-from autoshard_cli.verify.reference import run_unsharded
 from autoshard_cli.verify.run import verify_plan
 from tests.frameworks.architectures import ARCHITECTURES, build, export, run_imported
 
@@ -85,22 +83,6 @@ def test_dynamic_dimensions_take_other_sizes_than_the_export_had(decomposes, tmp
         assert_same_output(graph, path, model, {"input_ids": torch.randint(96, (batch, seq))})
     with pytest.raises(InputError, match="--dim seq=100: the model was exported for at most 99"):
         read_model(str(path), {"batch": 2, "seq": 100}, None)
-
-
-def test_each_listed_tensor_has_the_value_of_its_fx_node(tmp_path):
-    model, inputs = build("gpt2")
-    program = torch.export.export(model, tuple(inputs.values()))
-    torch.export.save(program, tmp_path / "gpt2.pt2")
-    imported = import_pt2(tmp_path / "gpt2.pt2", {}, None)
-    given = {name: tensor.detach() for name, tensor in program.state_dict.items()}
-    interpreter = torch.fx.Interpreter(program.graph_module, garbage_collect_values=False)
-    interpreter.run(*(given.get(spec.target, inputs["input_ids"]) for spec in program.graph_signature.input_specs))
-    theirs = {node.name: value for node, value in interpreter.env.items()}
-    values = {name: given[name] for name in imported.graph.parameters} | {"inputs_0": inputs["input_ids"]}
-    ours = run_unsharded(imported.graph, values)
-    assert all(op.outputs[0] in imported.nodes for op in imported.graph.ops if op.rule.work)
-    for tensor, node in imported.nodes.items():
-        np.testing.assert_allclose(ours[tensor], theirs[node], atol=1e-4, err_msg=tensor)
 
 
 def test_the_reader_agrees_with_the_serialisation_schema():

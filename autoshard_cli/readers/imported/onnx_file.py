@@ -55,7 +55,7 @@ def read_onnx(path: Path, dims: Mapping[str, int], dtype: str | None) -> Graph:
         if weights:
             data = ", ".join(name for name in shapes if name not in weights)
             draft.note(f"{len(weights)} graph inputs are taken as weights, and these as data: {data}.")
-        return assemble(draft, path.stem, program.run(graph), dimensions.by_name).graph
+        return assemble(draft, path.stem, program.run(graph), dimensions.by_name)
 
 
 def _load(path: Path) -> Any:

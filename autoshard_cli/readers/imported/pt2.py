@@ -1,9 +1,4 @@
-"""Read a `torch.export` archive.
-
-`import_pt2` also returns a table from the graph's tensors to the program's FX nodes. A tensor is listed under the
-first node that has its value, in the same shape; steps that exist only in the graph are not listed. Parameters and
-inputs are listed under their placeholders.
-"""
+"""Read a `torch.export` archive."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -19,7 +14,7 @@ from autoshard_cli.ops.dtypes import is_float
 from autoshard_cli.readers.imported.archive import Archive, read_archive
 from autoshard_cli.readers.imported.aten.program import Program, dtype_of, extents, tensor_names
 from autoshard_cli.readers.imported.faults import reading
-from autoshard_cli.readers.imported.lowering.assembly import Imported, assemble
+from autoshard_cli.readers.imported.lowering.assembly import assemble
 from autoshard_cli.readers.imported.lowering.constants import INLINED, constant
 from autoshard_cli.readers.imported.lowering.draft import INPUT, PARAMETER, Draft, Value
 from autoshard_cli.readers.imported.symbols import Dimensions
@@ -29,10 +24,6 @@ _RESULTS = ("loss_output", "user_output")
 
 
 def read_pt2(path: Path, dims: Mapping[str, int], dtype: str | None) -> Graph:
-    return import_pt2(path, dims, dtype).graph
-
-
-def import_pt2(path: Path, dims: Mapping[str, int], dtype: str | None) -> Imported:
     with reading(path, "torch.export archive"):
         archive = read_archive(path)
         graph, signature = (archive.program["graph_module"][key] for key in ("graph", "signature"))
@@ -56,7 +47,7 @@ def import_pt2(path: Path, dims: Mapping[str, int], dtype: str | None) -> Import
         values = program.tensors.values
         for name in inputs:
             attrs = {"dim_names": dimensions.dim_names(extents(metas[name]))}
-            values[name] = draft.leaf(INPUT, name, *program.declared(name), attrs=attrs, is_data=True, node=name)
+            values[name] = draft.leaf(INPUT, name, *program.declared(name), attrs=attrs, is_data=True)
         values.update(_stored_values(archive, program, stored))
         return assemble(draft, path.stem, program.run(), dimensions.by_name)
 
@@ -98,7 +89,7 @@ def _stored_values(archive: Archive, program: Program, stored: list[tuple[str, s
             values[node] = constant(draft, array, dtype, name)
         else:
             is_learned = kind == "parameter" and is_float(dtype) and (meta["requires_grad"] or not has_trained)
-            values[node] = draft.leaf(PARAMETER, name, shape, dtype, is_learned=bool(is_learned), node=node)
+            values[node] = draft.leaf(PARAMETER, name, shape, dtype, is_learned=bool(is_learned))
             alike += [values[node]] if name in archive.storages or node in program.used else []
     return values
 

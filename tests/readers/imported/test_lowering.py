@@ -103,6 +103,6 @@ def test_simplifying_changes_neither_values_nor_flops(first_seed):
         x, array = chain.leaf(INPUT, (2, 3, 4))
         for step in chain.draw.choices(STEPS, k=7):
             x, array = getattr(chain, step)(x, array)
-        graph = assemble(chain.draft, "chain", [elementwise.unary("Neg", x)], {}).graph
+        graph = assemble(chain.draft, "chain", [elementwise.unary("Neg", x)], {})
         np.testing.assert_allclose(run_unsharded(graph, chain.fed)[graph.outputs[0]], -array, atol=1e-9, err_msg=seed)
         assert graph.forward_flops == chain.flops, seed

@@ -149,7 +149,6 @@ class Program:
         first = next((name for each in node["inputs"][:1] for name in tensor_names(each["arg"])), None)
         metas = self.graph["tensor_values"]
         for slot, (name, value) in enumerate(zip(names, compute(), strict=False)):
-            value.node = value.node or name
             self.tensors.values[name] = value
             if first and writes and not slot and key not in RESHAPES.split():
                 self.tensors.write(first, value)

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
 
@@ -12,12 +11,6 @@ from autoshard_cli.graph.model import Graph, Parameter
 from autoshard_cli.ops.dtypes import is_float
 from autoshard_cli.readers.imported.lowering.draft import EMPTY, FURTHER_OUTPUT, INPUT, PARAMETER, Draft, Value
 from autoshard_cli.readers.imported.lowering.slices import span
-
-
-@dataclass(frozen=True)
-class Imported:
-    graph: Graph
-    nodes: Mapping[str, str]  # for a tensor of the graph, the first node of the file that has the same value
 
 
 class _Needed:
@@ -113,7 +106,7 @@ def _names(operators: Sequence[Value], splits: Container[Value], taken: set[str]
     return names
 
 
-def assemble(draft: Draft, name: str, results: Sequence[Value], dims: Mapping[str, int]) -> Imported:
+def assemble(draft: Draft, name: str, results: Sequence[Value], dims: Mapping[str, int]) -> Graph:
     """A first result that is a float scalar is the loss."""
     results = [each for each in results if each.type not in (INPUT, PARAMETER, EMPTY)]
     if not results:
@@ -156,5 +149,4 @@ def assemble(draft: Draft, name: str, results: Sequence[Value], dims: Mapping[st
             tensors[value] = builder.add_op(names[value], value.operation.definition.name, inputs, value.attrs)
 
     loss = tensor(results[0]) if not results[0].shape and is_float(results[0].dtype) else None
-    graph = builder.finish(loss, list(dict.fromkeys(map(tensor, results))), dims, list(draft.notes))
-    return Imported(graph, {tensor(value): value.node for value in values if value.node})
+    return builder.finish(loss, list(dict.fromkeys(map(tensor, results))), dims, list(draft.notes))

@@ -36,7 +36,6 @@ class Value:
     operation: Operation | None = None
     module: str = ""
     name: str = ""  # of an input or a parameter
-    node: str | None = None  # the first node of the file that has this value
     remark: str | None = None  # for the summary, if a result needs this value
     is_data: bool = False  # it depends on an input
     is_learned: bool = False  # it depends on a trainable parameter
