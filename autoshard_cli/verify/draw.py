@@ -141,7 +141,8 @@ class _Drawer:
 
 
 def _spread(value: Array) -> float:
-    return float(numpy.std(value[numpy.abs(value) < HUGE])) if numpy.size(value) > 1 else 0.0
+    usual = numpy.extract(numpy.abs(value) < HUGE, value)
+    return float(numpy.std(usual)) if len(usual) else 0.0
 
 
 def _squeezed(kernel: Kernel, centre: float, shard: Shard, *inputs: Array) -> Any:
