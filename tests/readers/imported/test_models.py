@@ -113,3 +113,9 @@ def test_the_plan_of_an_import_verifies(name):
 )
 def test_weights_made_by_constant_of_shape_are_parameters(name, parameters):
     assert read_model(str(LIGHT / f"light_{name}.onnx"), {}, None).parameter_count == parameters
+
+
+@pytest.mark.parametrize(("name", "second"), [("gpt2_2l.pt2", "seq"), ("vit_base_2l.onnx", None)])
+def test_a_fixed_sequence_is_named(name, second):
+    graph = load(name)
+    assert graph.tensors[graph.inputs[0]].dim_names[:2] == ("batch", second)

@@ -106,6 +106,15 @@ def _names(operators: Sequence[Value], splits: Container[Value], taken: set[str]
     return names
 
 
+def _dim_names(given: Value, values: Sequence[Value]) -> tuple[str | None, ...]:
+    """A fixed dimension after the first input's batch is `seq`, if attention has that many queries."""
+    names: tuple[str | None, ...] = given.attrs["dim_names"]
+    if names[:2] != ("batch", None) or given.rank > 3 or given is not next(v for v in values if v.type == INPUT):
+        return names
+    is_attended = any(value.type == "Attention" and value.shape[-2] == given.shape[1] for value in values)
+    return ("batch", "seq", *names[2:]) if is_attended else names
+
+
 def assemble(draft: Draft, name: str, results: Sequence[Value], dims: Mapping[str, int]) -> Graph:
     """A first result that is a float scalar is the loss."""
     results = [each for each in results if each.type not in (INPUT, PARAMETER, EMPTY)]
@@ -124,7 +133,7 @@ def assemble(draft: Draft, name: str, results: Sequence[Value], dims: Mapping[st
     tensors: dict[Value, tuple[str, ...]] = {}
     for value in values:
         if value.type == INPUT:
-            builder.add_input(value.name, value.shape, value.dtype, value.attrs["dim_names"])
+            builder.add_input(value.name, value.shape, value.dtype, _dim_names(value, values))
         elif value.type == PARAMETER:
             builder.add_parameter(value.name, value.shape, value.dtype, parameter=Parameter(value.is_learned))
         if value.name:
