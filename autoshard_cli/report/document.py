@@ -26,11 +26,14 @@ Cell = str | Toned | Bar
 class Table:
     headings: Sequence[str]  # one that starts with ">" heads a column of figures, aligned on the right
     rows: Sequence[Sequence[Cell]]
+    spare: Sequence[str] = ()  # headings that a narrow terminal leaves out, in this order
 
-    def shown(self, most_rows: int) -> "Shown":
+    def shown(self, most_rows: int, without: Sequence[str] = ()) -> "Shown":
         """The first rows, without the columns that are empty in all of them."""
         rows = self.rows[:most_rows]
-        kept = [column for column in range(len(self.headings)) if any(row[column] != "" for row in rows)]
+        kept = [
+            at for at, name in enumerate(self.headings) if name not in without and any(row[at] != "" for row in rows)
+        ]
         hidden = len(self.rows) - len(rows)
         return Shown(
             [self.headings[column].removeprefix(">") for column in kept],

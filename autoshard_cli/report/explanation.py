@@ -109,7 +109,7 @@ def _slice_table(story: OperatorStory) -> Table:
             rows.append([*first, f"[{ranges}]", figures.ranks(each.ranks)])
         if more := tensor.slices - len(tensor.holdings):
             rows.append(["", "", "", Toned(f"and {counted(more, 'more slice')}", "faint"), ""])
-    return Table(["Tensor", "Role", "Shape", "Slice", "Ranks"], rows)
+    return Table(["Tensor", "Role", "Shape", "Slice", "Ranks"], rows, ["Shape"])
 
 
 def _alternatives(plan: Plan, story: OperatorStory) -> list[Block]:

@@ -85,6 +85,15 @@ def folded_name(names: Sequence[str]) -> str:
     return "".join(column[0] if len(set(column)) == 1 else _numbers(column) for column in zip(*pieces, strict=True))
 
 
+def first_of(folded: str) -> str:
+    """The first name that a folded one stands for."""
+    return re.sub(r"\{([0-9]+)[-0-9,.]*\}", r"\1", folded)
+
+
+def without_indices(name: str) -> tuple[str, ...]:
+    return tuple(part for part in name.split(".") if not part.isdecimal())
+
+
 def folded_names(names: Iterable[str], places: Mapping[str, Hashable]) -> list[str]:
     return [folded_name(group) for group in fold(names, lambda name: places.get(name, name))]
 

@@ -108,7 +108,7 @@ def strategies(plan: Plan) -> Section:
         ]
         for ops in fold_ops(op for op in plan.ops if not op.constant)
     ]
-    blocks: list[Block] = [Table(["Operator", "Type", "Stage", "Strategy", "Cuts"], rows)]
+    blocks: list[Block] = [Table(["Operator", "Type", "Stage", "Strategy", "Cuts"], rows, ["Type", "Strategy"])]
     if constants := [op.name for op in plan.ops if op.constant]:
         text = f"Every device computes {counted(len(constants), 'constant')} whole: {figures.names(constants, 3)}."
         blocks.append(Toned(text, "faint"))
@@ -124,7 +124,7 @@ def parameters(plan: Plan) -> Section:
             stored = f"{figures.product(first.stored_slice)}: {first.shard_size} shards, step {first.shard_step}"
         shapes = [figures.product(first.shape), figures.product(first.slice)]
         rows.append([folded_name([each.name for each in group]), *shapes, stored, size(first.memory_bytes)])
-    table = Table(["Parameter", "Shape", "Slice", "Stored", ">Memory each"], rows)
+    table = Table(["Parameter", "Shape", "Slice", "Stored", ">Memory each"], rows, ["Shape"])
     return Section("Parameters", [table] if rows else [])
 
 
@@ -156,7 +156,7 @@ def step_table(plan: Plan, folded: Iterable[Sequence[Step]]) -> Table:
         ]
         for steps in folded
     ]
-    return Table(["Tensor", "Role", "Step", ">Size", ">Time", "Ranks"], rows)
+    return Table(["Tensor", "Role", "Step", ">Size", ">Time", "Ranks"], rows, ["Role", ">Time"])
 
 
 def communication(plan: Plan) -> Section:

@@ -54,7 +54,7 @@ def scaling_report(name: str, points: Sequence[Point]) -> Report:
         facts += [("Efficiency", f"{verdict}, at a fixed global batch"), ("Hardware", f"assumed {fitting[0].topology}")]
     unit = "Tokens/s" if any(point.tokens_per_second for point in points) else "Samples/s"
     headings = [">Devices", "Plan", ">Step time", ">Memory", f">{unit}", ">MFU", ">Efficiency", ""]
-    blocks: list[Block] = [Facts(facts), Table(headings, list(map(_row, points)))]
+    blocks: list[Block] = [Facts(facts), Table(headings, list(map(_row, points)), ["", ">MFU", f">{unit}"])]
     refusals = [(f"{point.devices:,}", " ".join(point.reason.split())) for point in points if point.reason]
     return [
         Section(f"Scaling of {name}", blocks),

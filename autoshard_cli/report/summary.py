@@ -33,7 +33,9 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str | Toned]]:
     levels = ", ".join(f"{name} of {count}" for name, count in hardware.levels)
     device = "" if hardware.device == hardware.topology else f" with {hardware.device} devices"
     yield "Hardware", f"assumed {hardware.topology}{device} ({size(hardware.memory)} each; {levels})"
-    parameters = f"{model.parameters:,} parameter{'s' * (model.parameters != 1)}"
+    parameters = counted(model.parameters, "parameter")
+    if dtypes := sorted({each.dtype for each in plan.parameters if each.trainable}):
+        parameters += f" in {' and '.join(dtypes)}"
     yield "Model", f"{counted(model.operators, 'operator')}, {parameters}, {figures.flops(model.forward_flops)} forward"
     yield "Sizes", " ".join(f"{name}={extent}" for name, extent in model.dims.items())
     yield from (("Note", note) for note in model.notes)

@@ -16,7 +16,8 @@ _GAP = 2
 _INDENT = "  "
 _BAR = 20
 _NARROWEST_COLUMN = 10
-_BROKEN_WORD, _BROKEN_NAME = 8, 40  # each as bad as so many cells wrapped at a space
+_LONG_WORD = 26  # one that is longer is broken before a column is left out for it
+_BROKEN_WORD, _BROKEN_NAME, _CHOPPED = 8, 40, 400  # each as bad as so many cells wrapped at a space
 _SPACES = re.compile(r"(?<=\S) +")
 _DOTS = re.compile(r"(?<=[\w}])(?=\.[^\W\d])")
 _STYLES = {"good": "32", "bad": "1;31", "warning": "33", "faint": "2", "strong": "1", "title": "1;36", "bar": "36"}
@@ -43,7 +44,8 @@ class _Screen:
     def block(self, block: Block) -> Iterator[str]:
         match block:
             case Table():
-                yield from self.table(block.shown(_MOST_ROWS))
+                choices = [block.shown(_MOST_ROWS, block.spare[:count]) for count in range(len(block.spare) + 1)]
+                yield from self.table(next((each for each in choices if _least_width(each) <= self.width), choices[-1]))
             case Facts():
                 yield from self.facts(block.rows)
             case Code():
@@ -59,13 +61,10 @@ class _Screen:
     def table(self, table: Shown) -> Iterator[str]:
         if not table.headings:
             return
-        runs = _under_scopes(table.rows)
-        if widths := _fit(
-            list(zip(table.headings, *(row for _, rows in runs for row in rows), strict=True)), self.width
-        ):
+        if widths := _fit(_columns(table), self.width):
             yield from self.row([Toned(heading, "strong") for heading in table.headings], widths, table.right)
             yield self.paint("─" * (sum(widths) + _GAP * (len(widths) - 1)), "faint")
-            for scope, rows in runs:
+            for scope, rows in _under_scopes(table.rows):
                 yield from self.block(Toned(scope, "strong")) if scope else ()
                 for row in rows:
                     yield from self.row(row, widths, table.right)
@@ -109,17 +108,39 @@ def _under_scopes(rows: Sequence[Sequence[Cell]]) -> list[tuple[str, list[Sequen
     return runs
 
 
+def _columns(table: Shown) -> list[Sequence[Cell]]:
+    return list(zip(table.headings, *(row for _, rows in _under_scopes(table.rows) for row in rows), strict=True))
+
+
+def _least_width(table: Shown) -> int:
+    """Below this, words or names are broken."""
+    texts = [{_text(cell) for cell in column} for column in _columns(table)]
+    needs = [[max(_longest_word(text), min(cell_len(text), _NARROWEST_COLUMN)) for text in each] for each in texts]
+    return sum(min(max(column), _LONG_WORD) + _GAP for column in needs) - _GAP
+
+
+def _text(cell: Cell) -> str:
+    return "█" * _NARROWEST_COLUMN if isinstance(cell, Bar) else visible(cell)
+
+
+def _longest_word(text: str) -> int:
+    return max(map(cell_len, _SPACES.split(text)))
+
+
 def _fit(columns: Sequence[Sequence[Cell]], width: int) -> list[int] | None:
     """Column widths that wrap few cells and break fewer words. None if the table cannot be made that narrow."""
-    texts = [["█ " * (_BAR // 2) if isinstance(cell, Bar) else visible(cell) for cell in column] for column in columns]
-    widths = [min(max(map(cell_len, column)), width) for column in texts]
+    texts = [list(map(_text, column)) for column in columns]
+    widths = [
+        min(max(_BAR if isinstance(cell, Bar) else cell_len(visible(cell)) for cell in column), width)
+        for column in columns
+    ]
     harms = [Counter[int]() for _ in texts]  # of a column narrower than each width
     for harm, column in zip(harms, texts, strict=True):
         for text, count in Counter(column).items():
             harm[cell_len(text)] += count
-            harm[max(map(cell_len, _SPACES.split(text)))] += count * (
-                _BROKEN_NAME if harm is harms[0] else _BROKEN_WORD
-            )
+            harm[_longest_word(text)] += count * (_BROKEN_NAME if harm is harms[0] else _BROKEN_WORD)
+            if (piece := _longest_word(_DOTS.sub(" ", text))) <= _LONG_WORD:
+                harm[piece] += count * _CHOPPED
     for _ in range(sum(widths) + _GAP * (len(widths) - 1) - width):
         loose = [at for at, each in enumerate(widths) if each > _NARROWEST_COLUMN]
         if not loose:

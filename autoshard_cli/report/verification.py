@@ -40,5 +40,5 @@ def verification_report(plan: Plan, result: "Verification") -> Report:
         for errors in fold(sorted(result.errors, key=lambda error: error.passed), key)
     ]
     title = f"Verification of {plan.model.name} on {counted(plan.devices, 'simulated device')}"
-    table = Table(["Tensor", "Kind", ">Absolute", ">Relative", "Result"], rows)
+    table = Table(["Tensor", "Kind", ">Absolute", ">Relative", "Result"], rows, [">Absolute"])
     return [Section(title, [Facts(facts)]), *([Section("Largest errors", [table])] if rows else [])]
