@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from autoshard_cli.api.job import Job
+from autoshard_cli.api.job import Job, read_saved
 from autoshard_cli.api.request import read_request
 from autoshard_cli.errors import InputError, NoPlanFitsError
 from autoshard_cli.graph.model import Graph
@@ -31,7 +31,8 @@ def plan(graph: Graph, **options: Any) -> Plan:
             f"plan() takes no {misplaced[0]!r}", "Sizes and types belong to load(), and text to to_json()."
         )
     given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in options.items()}
-    return Job(graph, read_request(given)).plan()
+    request = read_request(given)
+    return Job(graph, request, read_saved(request)).plan()
 
 
 def verify(graph: Graph, plan: Plan) -> "Verification":

@@ -11,6 +11,7 @@ from autoshard_cli.errors import InputError
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.plan.schema import Plan
 from autoshard_cli.readers.topology_file import presets, read_topology
+from autoshard_cli.report.figures import product
 
 Progress = Callable[[int, int], None]
 _APPLY_TO_A_SAVED_PLAN = ("rank", "memory")
@@ -23,38 +24,38 @@ def preset_of(saved: Plan) -> str:
     return saved.hardware.topology
 
 
+def read_saved(request: Request) -> Plan | None:
+    """The plan that `--plan` names, as written."""
+    if request.plan is None:
+        return None
+    from autoshard_cli.plan.saved import read_plan
+
+    saved = read_plan(Path(request.plan))
+    made_with = dict(saved.origin.options) | dict(saved.origin.options.settings) | {"devices": saved.devices}
+    for name, value in {**request.given, "devices": _one_count(request) or saved.devices}.items():
+        if name not in _APPLY_TO_A_SAVED_PLAN and value != made_with[name]:
+            cause = f"{request.plan} was not made with {flag(name)} {product(value) if name == 'mesh' else value}"
+            raise InputError(cause, "Leave the option out, or leave --plan out to search again.")
+    return saved
+
+
+def _one_count(request: Request) -> int | None:
+    if len(request.devices) > 1:
+        raise InputError("--devices takes one count here", "A list is for `autoshard plan`, without --plan.")
+    return next(iter(request.devices), None)
+
+
 @dataclass(frozen=True)
 class Job:
     graph: Graph
     request: Request
-
-    @cached_property
-    def saved(self) -> Plan | None:
-        """The plan that `--plan` names, as written."""
-        if self.request.plan is None:
-            return None
-        from autoshard_cli.plan.saved import read_plan
-
-        saved = read_plan(Path(self.request.plan))
-        made_with = dict(saved.origin.options) | dict(saved.origin.options.settings) | {"devices": saved.devices}
-        asked = {**self.request.given, "devices": self._devices or saved.devices}
-        for name, value in asked.items():
-            if name not in _APPLY_TO_A_SAVED_PLAN and value != made_with[name]:
-                cause = f"{self.request.plan} was not made with {flag(name)} {value}"
-                raise InputError(cause, "Leave the option out, or leave --plan out to search again.")
-        return saved
+    saved: Plan | None
 
     @cached_property
     def topology(self) -> Topology:
         if self.saved is None:
-            return read_topology(self.request.topology, self._devices)
+            return read_topology(self.request.topology, _one_count(self.request))
         return read_topology(self.request.topology or preset_of(self.saved), self.saved.devices)
-
-    @property
-    def _devices(self) -> int | None:
-        if len(self.request.devices) > 1:
-            raise InputError("--devices takes one count here", "A list is for `autoshard plan`, without --plan.")
-        return next(iter(self.request.devices), None)
 
     def on_cluster_of(self, other: Plan) -> "Job":
         """Without `--topology`, take another plan's, and its device count unless one is given."""

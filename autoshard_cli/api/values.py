@@ -40,7 +40,7 @@ def word(value: Any) -> Any:
 
 def pairs(items: Iterable[str], example: str) -> dict[str, str]:
     found: dict[str, str] = {}
-    for item in items:
+    for item in (part for text in items for part in re.split(r",(?=\s*\w+\s*=)", text)):
         key, _, value = (part.strip() for part in item.partition("="))
         if not key or not value:
             raise InputError(f"cannot read {item!r}", f"Write it like '{example}'.")

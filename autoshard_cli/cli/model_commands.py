@@ -70,7 +70,7 @@ def verify(flags: Planning) -> None:
 @with_planning
 def explain(
     flags: Planning,
-    op: Annotated[Text, option("NAME", "The operator to explain.")] = None,
+    op: Annotated[Text, option("NAME", "The operator, or the end of its name.")] = None,
     search_trace: Annotated[bool, typer.Option("--search-trace", help="List the search's eliminations.")] = False,
 ) -> None:
     """Say why an operator has its strategy, or what the search did.
@@ -81,16 +81,14 @@ def explain(
       autoshard explain graph.yaml --devices 8 --search-trace
     """
     from autoshard_cli.cli.progress import progress_bar
-    from autoshard_cli.cli.startup import search, start
+    from autoshard_cli.cli.startup import operator_named, search, start
     from autoshard_cli.plan import explain as planner
     from autoshard_cli.report.explanation import story_report, tell, trace_report
 
     if op is None and not search_trace:
         raise InputError("there is nothing to explain", "Give --op NAME or --search-trace.")
     job, destination = start(flags)
-    names = [each.name for each in job.graph.ops]
-    if op is not None and op not in names:  # said before a search that may be long
-        raise InputError(f"no operator is named {op!r}", did_you_mean(op, names) or "`autoshard plan` lists them.")
+    op = None if op is None else operator_named(op, job.graph)  # before a search that may be long
     found = search(job)
     data: dict[str, object] = {"format_version": 1}
     sections: list[Section] = []
@@ -162,6 +160,7 @@ def export(
     """
     from autoshard_cli.cli.startup import search, start
     from autoshard_cli.export.targets import export_plan
+    from autoshard_cli.plan.saved import require_same_graph
 
     target = to.casefold()
     if target not in TARGETS:
@@ -171,6 +170,8 @@ def export(
         raise InputError(f"--to {target} contradicts --target {job.request.options.target}", "Leave --target out.")
     options = job.request.options.model_copy(update={"target": target})
     job = replace(job, request=replace(job.request, options=options))
+    if job.saved:  # a file for other shapes than were planned and verified would fail only on the cluster
+        require_same_graph(job.graph, job.saved)
     found, filled = search(job), Path(template) if template else None
     destination.write(export_plan(target, job.graph, job.topology, found, filled, remark))
 
@@ -187,7 +188,12 @@ def import_model(flags: Planning) -> None:
       autoshard import config.json --dim batch=64 --dim seq=4096 -o graph.yaml
     """
     from autoshard_cli.cli.startup import start
+    from autoshard_cli.readers.document import Document
     from autoshard_cli.readers.graph_writer import write_graph
+    from autoshard_cli.report.json_text import render_json
 
     job, destination = start(flags)
-    destination.write(write_graph(job.graph))
+    text = write_graph(job.graph)
+    if destination.format == "json":
+        text = render_json(Document(text.encode(), "graph.yaml").data)
+    destination.write(text)

@@ -79,5 +79,9 @@ def refuse_features(target: str, graph: Graph, plan: Plan) -> None:
         for feature in _FEATURES
         if target in feature.refused_by.split() and (case := next(iter(feature.cases(graph, plan)), None))
     ]
+    if problems and plan.origin.options.target == "any":
+        problems.insert(
+            0, Problem(f"the plan was saved without --target {target}", "Save it again with that, or leave out --plan.")
+        )
     if problems:
         raise InputError.of(problems)

@@ -1,6 +1,7 @@
 """Read any model: a graph file, a torch.export archive, an ONNX file or a Hugging Face config."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,17 +12,23 @@ from autoshard_cli.readers.document import Document
 from autoshard_cli.readers.graph_file import parse_float_dtype, read_graph
 
 _WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".gguf", ".h5", ".pkl")
+_HUB_NAME = re.compile(r"https?://.*|[\w-]+/[\w.-]+(?<!\.yaml)(?<!\.yml)(?<!\.json)", re.IGNORECASE)
 
 
-def read_model(source: str, dims: Mapping[str, int], dtype: str | None) -> Graph:
-    """`source` is a path, or `-` for standard input. `dims` and `dtype` override the model's own."""
-    graph = _read(source, dims, None if dtype is None else parse_float_dtype(dtype))
+def read_model(
+    source: str, dims: Mapping[str, int], dtype: str | None, planned: Mapping[str, int] | None = None
+) -> Graph:
+    """`source` is a path, or `-` for standard input. `dims` and `dtype` override the model's own.
+
+    `planned` has the sizes of a saved plan, which stand for those that a config leaves open.
+    """
+    graph = _read(source, dims, None if dtype is None else parse_float_dtype(dtype), planned or {})
     # By first use, so that a model gives the same plan whichever kind of file holds it.
     order = dict.fromkeys(name for op in graph.ops for name in op.inputs if name in graph.parameters)
     return replace(graph, parameters={name: graph.parameters[name] for name in (*order, *sorted(graph.parameters))})
 
 
-def _read(source: str, dims: Mapping[str, int], dtype: str | None) -> Graph:
+def _read(source: str, dims: Mapping[str, int], dtype: str | None, planned: Mapping[str, int]) -> Graph:
     path = Path(source)
     suffix = path.suffix.lower()
     if source != "-" and os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long
@@ -37,12 +44,18 @@ def _read(source: str, dims: Mapping[str, int], dtype: str | None) -> Graph:
     elif suffix in _WEIGHT_SUFFIXES:
         fix = "Give the model's config.json, a torch.export archive (.pt2), an ONNX file or a graph file."
         raise InputError(f"a {suffix} file holds weights, not a graph", fix, Location(source))
+    elif _HUB_NAME.fullmatch(source) and not os.path.exists(path.parts[0]):  # noqa: PTH110 - never raises
+        fix = "autoshard downloads nothing. For a model on the Hugging Face Hub, save its config.json and give that."
+        raise InputError("there is no such file or folder", fix, Location(source))
     document = Document.open(source)
     if isinstance(document.data, dict) and "model_type" in document.data:
-        from autoshard_cli.readers.hugging_face.config import read_config
+        from autoshard_cli.readers.hugging_face.config import OPEN_DIMS, read_config
 
-        return read_config(document, dims, dtype)
+        return read_config(document, {**{n: planned[n] for n in OPEN_DIMS if n in planned}, **dims}, dtype)
     if isinstance(document.data, dict) and "ops" not in document.data and Path(source).name == "config.json":
         fix = 'A Hugging Face config names its family there, as in "model_type": "llama".'
         raise InputError("missing key 'model_type'", fix, document.where())
+    if isinstance(document.data, dict) and {"format_version", "origin"} <= document.data.keys():
+        fix = f"Give the model that it was made for, and --plan {source}."
+        raise InputError("a saved plan is not a model", fix, Location(document.file))
     return read_graph(document, dims, dtype)

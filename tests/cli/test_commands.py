@@ -171,3 +171,83 @@ def test_schemas(autoshard, kind, key):
     schema = autoshard(f"schema {kind}").json
     assert key in schema["properties"]
     assert schema["additionalProperties"] is False
+
+
+GPT2 = str(Path(__file__).parents[1] / "data/configs/gpt2.json")
+
+
+def test_a_config_takes_its_batch_and_sequence_from_the_saved_plan(autoshard):
+    sizes = "--devices 2 --dim layers=1,batch=6 --dim seq=10"
+    autoshard(f"plan {sizes} --target torch -o plan.json", GPT2)
+    assert autoshard("plan --dim layers=1 --plan plan.json --format json", GPT2).out == Path("plan.json").read_text()
+    exported = autoshard("export --dim layers=1 --plan plan.json --to torch", GPT2)
+    assert (exported.code, exported.out) == (0, autoshard(f"export {sizes} --to torch", GPT2).out)
+    other = autoshard("plan --dim layers=1,batch=12 --plan plan.json --format json", GPT2).json["model"]["dims"]
+    assert (other["batch"], other["seq"]) == (12, 10)
+
+
+def test_forgotten_flags_are_named(autoshard):
+    flags = "--dim batch=32 --dtype bfloat16"
+    autoshard(f"plan chain.yaml --devices 4 --target jax {flags} -o plan.json")
+    for command in ("verify", "export --to jax"):
+        done = autoshard(f"{command} chain.yaml --plan plan.json")
+        assert (done.code, done.out, flags in done.err) == (2, "", True)
+    assert flags in autoshard("plan chain.yaml --plan plan.json").out
+
+
+def test_a_forgotten_target_is_named(autoshard):
+    autoshard("plan chain.yaml --recipe dp=8 --zero 1 -o plan.json")
+    assert "saved without --target torch" in autoshard("export chain.yaml --plan plan.json --to torch").err
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("verify plan.json", "a saved plan is not a model"),
+        ("verify chain.yaml --plan chain.yaml", "not a saved plan"),
+        ("diff plan.json chain.yaml", "chain.yaml: error: not a saved plan"),
+        ("plan meta-llama/Llama-3.1-8B", "save its config.json"),
+        ("plan https://huggingface.co/gpt2", "save its config.json"),
+        ("plan models/chain.yaml", "cannot read the file"),
+        ("plan chain.yaml --plan plan.json --mesh 2x4", "not made with --mesh 2x4"),
+    ],
+)
+def test_a_mix_up_gets_one_message(autoshard, line, words):
+    autoshard("plan chain.yaml -o plan.json")
+    done = autoshard(line)
+    assert (done.code, done.err.count("error:"), words in done.err) == (2, 1, True)
+
+
+@pytest.mark.parametrize("line", ["diff plan.json plan.json", "verify chain.yaml --plan plan.json"])
+def test_an_absurd_number_in_a_saved_plan_is_placed(autoshard, line):
+    autoshard("plan chain.yaml -o plan.json")
+    tamper("plan.json", lambda plan: plan["loss"].update(divisor=10**400))
+    column = Path("plan.json").read_text().index(str(10**400)) + 1
+    done = autoshard(line)
+    assert (done.code, done.err) == (2, f"plan.json:1:{column}: error: a number is past the limit of 50 digits\n")
+
+
+@pytest.mark.parametrize(("given", "meant"), [("layers.{1-2}.mix", "layers.1.mix"), (".act", "layers.0.act")])
+def test_explain_takes_names_as_tables_print_them(autoshard, given, meant):
+    assert autoshard(f"explain chain.yaml --format json --op {given}").json["op"]["name"] == meant
+
+
+def test_explain_does_not_guess_between_operators(autoshard):
+    done = autoshard("explain --op c_proj", GPT2)
+    assert (done.code, "h.0.attn.c_proj, transformer.h.0.mlp.c_proj" in done.err) == (2, True)
+
+
+def test_import_to_json_reads_back(autoshard):
+    autoshard("import chain.yaml -o graph.json")
+    assert (
+        autoshard("plan graph.json --format json").json["ops"] == autoshard("plan chain.yaml --format json").json["ops"]
+    )
+
+
+def test_a_narrow_terminal_keeps_words_whole(autoshard, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    autoshard("plan --dim layers=2 --recipe dp=8 --zero 1 -o plan.json", GPT2)
+    text = autoshard("plan --dim layers=2 --plan plan.json", GPT2).out
+    assert text.count("ReduceSc") == text.count("ReduceScatter") > 0
+    assert "((8,1,1,1))" in text
+    assert autoshard("plan chain.yaml --devices 2,4").out.count("Step time") == 1

@@ -18,18 +18,20 @@ from autoshard_cli.readers.fields import Section
 from autoshard_cli.readers.graph_file import read_graph
 from autoshard_cli.readers.hugging_face.settings import Settings
 
+OPEN_DIMS = ("batch", "seq")
 DEFAULT_BATCH = 64
 LONGEST_DEFAULT_SEQ = 4096
 
+_DEFAULT_ARCHITECTURE = "ForCausalLM"
 _HEADS_BY_ENDING = {
     "ForCausalLM": "language", "LMHeadModel": "language", "ForMaskedLM": "language",
     "ForSequenceClassification": "classes", "DoubleHeadsModel": None, "Model": "none",
 }  # fmt: skip
-_EXPORT_IT = """Export it without weights, and plan model.pt2:
+_EXPORT_IT = """Export it without weights, on {inputs}, and plan model.pt2:
     import torch, transformers as t
-    with torch.device("meta"): model = t.AutoModelForCausalLM.from_config(t.AutoConfig.from_pretrained({folder!r}))
-    torch.export.save(torch.export.export(model, (torch.zeros(8, 2048, dtype=torch.long, device="meta"),), \
-{{"use_cache": False}}), "model.pt2")"""
+    config = t.AutoConfig.from_pretrained({file!r}, use_cache=False)
+    with torch.device("meta"): model, ids = {build}(config).train(), torch.zeros(8, 512, dtype=torch.long)
+    torch.export.save(torch.export.export(model, (), {arguments}), "model.pt2")"""
 
 
 class _Family(Section):
@@ -97,6 +99,8 @@ def read_config(document: Document, dims: Mapping[str, int], dtype: str | None) 
     assumed = [
         f"a config has no {name}: it is {n} without --dim {name}=N" for name, n in defaults.items() if name not in dims
     ]
+    if dtype is None and "dtype" not in settings.model_fields_set:
+        assumed.append(f"the config names no float type: it is {graph.dtype} without --dtype bf16")
     stem = Path(document.file).stem
     return replace(graph, name=model_type if stem in ("config", "<stdin>") else stem, notes=(*assumed, *graph.notes))
 
@@ -107,7 +111,20 @@ def _first_of_each_kind(problems: tuple[Problem, ...]) -> list[Problem]:
 
 
 def _export_it(document: Document) -> str:
-    return _EXPORT_IT.format(folder=document.file)
+    name = str(_architecture(document))
+    is_named = name.isidentifier() and name != _DEFAULT_ARCHITECTURE
+    decoder = ', "decoder_input_ids": ids.clone()' if document.data.get("is_encoder_decoder") else ""
+    return _EXPORT_IT.format(
+        inputs="your batch and sequence length" if "vocab_size" in document.data else "its own inputs in place of ids",
+        file=document.file,
+        build=f"t.{name}" if is_named else "t.AutoModelForCausalLM.from_config",
+        arguments=f'{{"input_ids": ids{decoder}}}',
+    )
+
+
+def _architecture(document: Document) -> object:
+    names = document.data.get("architectures") or _DEFAULT_ARCHITECTURE
+    return names[0] if isinstance(names, list) else names
 
 
 def _refuse_unplanned(document: Document, family: _Family) -> None:
@@ -121,12 +138,11 @@ def _refuse_unplanned(document: Document, family: _Family) -> None:
 
 
 def _head(document: Document) -> str | None:
-    names = document.data.get("architectures") or ["ForCausalLM"]
-    name = names[0] if isinstance(names, list) else names
+    name = _architecture(document)
     head = next((head for ending, head in _HEADS_BY_ENDING.items() if str(name).endswith(ending)), None)
     if head is None:
         cause = f"the architecture {name!r:.80} has no template; language models, classifiers and bare models have"
-        fix = "Remove 'architectures' to plan it as a language model, or export it with torch.export."
+        fix = f"Remove 'architectures' to plan it as a language model.\n  {_export_it(document)}"
         document.report(cause, fix, document.where("architectures", 0))
     return head
 
