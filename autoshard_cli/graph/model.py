@@ -88,14 +88,18 @@ class Graph:
 
     @cached_property
     def constant_ops(self) -> frozenset[int]:
-        """Unpinned operators that depend on neither data nor weights. Every device computes them whole, once."""
+        """Unpinned operators that depend on neither data nor weights, and give no result of the graph.
+
+        Every device computes them whole, once.
+        """
+        results = {*self.outputs, self.objective}
         constant: set[str] = {name for name, parameter in self.parameters.items() if not parameter.trainable}
         computed: set[str] = set()
         positions = set()
         for position, op in enumerate(self.ops):
             # A table built from a small buffer, such as rotary frequencies, is constant; a frozen layer's is not.
             known = all(n in computed or (n in constant and len(self.tensors[n].shape) < 2) for n in op.inputs)
-            if known and op.strategy is None and not op.rule.random:
+            if known and op.strategy is None and not op.rule.random and results.isdisjoint(op.outputs):
                 positions.add(position)
                 computed.update(op.outputs)
         return frozenset(positions)

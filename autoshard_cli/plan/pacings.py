@@ -77,6 +77,8 @@ class Pacings:
             found.append("every microbatch size")
         if request.recompute == "auto" and self.survey.training:
             found.append("recomputation by layer")
+        if request.recompute == "selective" and not self.survey.attention_cores:
+            found.append("no attention for selective recomputation to redo")
         return found
 
     @cached_property
@@ -86,6 +88,8 @@ class Pacings:
     @cached_property
     def _passes(self) -> list[int]:
         if steps := self.request.options.settings.grad_accumulation_step:
+            if not self._obstacle and (batch := self.survey.batch.size) % steps:
+                raise InputError(f"grad_accumulation_step={steps} does not divide the batch of {batch}")
             if steps > 1 and self._obstacle:
                 raise InputError(f"grad_accumulation_step={steps} would change the result: {self._obstacle}")
             return [steps]

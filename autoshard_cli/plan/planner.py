@@ -31,6 +31,7 @@ _TOLERANCE = 0.0009
 _CLUSTER_TOLERANCE = 0.0045
 _CLUSTER = 64  # devices
 _SMALL_FOR_A_BOUND = 40_000
+_FEW = 256  # candidates of one operator
 _NEARLY = 1.01
 _MOST_TIGHTENINGS = 12
 
@@ -95,8 +96,8 @@ class Planner:
         return float(bench.ideal(self.request.devices, 1)[:, COMPUTE[:2]].sum(1)[bench.skeleton.occurrences[0]].sum())
 
     def data_parallel_baselines(self) -> dict[str, Solution]:
-        """Each at its best under the limit, or else at its smallest."""
-        stages = self.pacings.stage_counts[:1] if self.request.pinned_stages or self.request.plain else [1]
+        """Each at its best under the limit, or else at its smallest. They compete, so they obey `--pipeline`."""
+        stages = self.pacings.stage_counts[:1] if self.request.plain or not self.request.options.recipe else [1]
         pacings = self.pacings.of(batch_only(self.request, self.setup.skeleton).of, stages, even=True)
         stored = {v: each.storages for v, each in enumerate(self.setup.skeleton.variables) if isinstance(each, Stored)}
         choices = {v: storages for v, storages in stored.items() if len(storages) > 1}
@@ -126,9 +127,11 @@ class Planner:
 
     def _bound_for_heuristics(self) -> float:
         """The exact search's, on graphs so small that it costs next to nothing."""
-        if len(self.setup.skeleton.terms) * len(divisors(self.request.devices)) ** 3 > _SMALL_FOR_A_BOUND:
+        skeleton, devices = self.setup.skeleton, self.request.devices
+        loose = replace(fixed_order_space(self.request, devices), fully_use_devices=False)
+        counts = (loose.candidates(site, 1).count for site in set(skeleton.survey.sites) if site.pin is None)
+        if len(skeleton.terms) * len(divisors(devices)) ** 3 > _SMALL_FOR_A_BOUND or any(n > _FEW for n in counts):
             return self.perfect_sharing()
-        loose = replace(fixed_order_space(self.request, 1), fully_use_devices=False)
         pacings = self.pacings.of(lambda n: [replace(loose, devices=n)], self.pacings.stage_counts, even=False)
         return self.searched.run(pacings, self._goal(), _BUDGET // 64).bound if pacings else self.perfect_sharing()
 

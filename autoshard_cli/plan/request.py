@@ -34,6 +34,9 @@ class Request:
             raise InputError(f"--mesh may have at most {self.target.most_axes} axes for target {options.target}")
         if options.recipe and (options.mesh or options.search != "dp"):
             raise InputError("--recipe fixes the plan, so it cannot go with --mesh or --search")
+        if options.search != "dp" and self.target.space == "recipes":
+            cause = f"target {options.target} runs only recipes, so it cannot go with --search {options.search}"
+            raise InputError(cause, f"Leave --search out, or give a recipe such as --recipe dp={devices}.")
         if self.stages != "auto" and devices % self.stages:
             raise InputError(f"{self.stages} pipeline stages do not divide {devices} devices")
 

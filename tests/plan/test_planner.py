@@ -134,3 +134,34 @@ def test_a_reshape_follows_pins_that_share_no_mesh():
 def test_impossible_requests_name_their_cause(graph, options, message):
     with pytest.raises(api.InputError, match=message):
         api.plan(load(graph), devices=8, **options)
+
+
+@pytest.mark.parametrize("more", [{}, {"microbatch": 512}, {"target": "mindspore"}])
+def test_a_pipeline_that_is_asked_for_is_kept_though_data_parallelism_is_faster(more):
+    graph = load(mlp([1024] * 5, 4096))
+    plan = api.plan(graph, devices=4, pipeline=2, **more)
+    assert api.plan(graph, devices=4, search="data-parallel").cost.step_seconds < plan.cost.step_seconds
+    assert plan.schedule.stages == 2
+    assert all(plan.cost.step_seconds <= each.step_seconds for each in plan.baselines if each.fits)
+
+
+@pytest.mark.parametrize("others", [[], [op("y", "MatMul", "x", "w")]])
+def test_a_result_may_be_a_constant(others):
+    graph = load(document({"x": [8, 8]}, {"w": [8, 8]}, op("r", "Range", start=0, limit=8, delta=1), *others))
+    assert api.verify(graph, api.plan(graph, devices=4)).passed
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target": "megatron", "search": "data-parallel"}, "--recipe dp=4"),
+        ({"set": {"grad_accumulation_step": 3}}, "grad_accumulation_step=3 does not divide the batch of 8"),
+    ],
+)
+def test_an_option_that_cannot_be_followed_is_refused(options, message):
+    with pytest.raises(api.InputError, match=message):
+        api.plan(llama(layers=2), devices=4, **options)
+
+
+def test_selective_recomputation_says_when_it_has_nothing_to_redo():
+    assert "no attention" in api.plan(load(mlp([8, 8])), devices=2, recompute="selective").space
