@@ -81,7 +81,7 @@ class Replicas:
         rows = list((site.ports[self.stored.port] or [()])[0])
         extent = site.elements((tuple(rows),), 1) // group_sizes(self.family.matrix)[self.family.masks[:, rows].sum(1)]
         possible = np.array([shard_replicas(self.family.matrix, mask, size) is not None for mask in self.mask.tolist()])
-        wanted = np.full_like(self.count, size) if size else self.count
+        wanted = np.where(self.count % size, self.count, size) if size else self.count
         return np.where(possible & (extent % wanted == 0), wanted, 1)
 
 

@@ -54,16 +54,23 @@ class Recursion:
         }
 
     def results(self) -> Iterator[dict[int, Placement]]:
-        """The cuts as the rounds leave them, then with each matrix product cut along one dimension only."""
+        """The cuts as the rounds leave them, then with each matrix product cut along its longest side, or its rows."""
         self._link()
         for prime in primes(self.space.devices):
             self._round(prime)
         cut = {
             v: node.cuts if node.site.pin is None else self._pinned_cuts(node.site) for v, node in self.nodes.items()
         }
-        reset = {variable: self._unmixed(self.sites[variable], cuts) for variable, cuts in cut.items()}
-        for heavy in (cut, reset) if reset != cut else (cut,):
-            yield {v: self._place(self.sites[v], cuts) for v, cuts in self._unfold(heavy).items()}
+        unmixed = lru_cache(maxsize=None)(self._unmixed)
+        reset = {v: unmixed(self.sites[v], cuts, False) for v, cuts in cut.items()}
+        # Here norms and softmaxes follow the products, like light operators.
+        leading = [v for v in cut if self.sites[v].rule.work or self.sites[v].pin is not None]
+        by_rows = {v: unmixed(self.sites[v], cut[v], True) for v in leading}
+        seen: list[dict[int, Cuts]] = []
+        for heavy in (cut, reset, by_rows):
+            if heavy not in seen and (unfolded := self._unfold(heavy)) not in seen:
+                seen += [heavy, unfolded]
+                yield {v: self._place(self.sites[v], cuts) for v, cuts in unfolded.items()}
 
     def _link(self) -> None:
         """Join heavy operators that only light ones separate, pairing the factors that meet."""
@@ -121,13 +128,14 @@ class Recursion:
                 found[factor] = (sum(_local_elements(site, cuts, port) for port in whole) / 2, more)
         return found
 
-    def _unmixed(self, site: Site, cuts: Cuts) -> Cuts:
+    def _unmixed(self, site: Site, cuts: Cuts, by_rows: bool) -> Cuts:
         if site.family != "matmul" or site.pin is not None:
             return cuts
         devices, factors = self.space.devices, site.rule.factors
-        outer = sorted((f for f, each in enumerate(factors) if each.cut is Cut.FREE), key=lambda f: -factors[f].size)
+        outer = [factor for factor, each in enumerate(factors) if each.cut is Cut.FREE]
+        outer = outer if by_rows else sorted(outer, key=lambda factor: -factors[factor].size)
         pure = [tuple(devices if f == chosen else 1 for f in range(len(cuts))) for chosen in outer]
-        return cuts if cuts in pure else next((each for each in pure if self._allows(site, each)), cuts)
+        return cuts if cuts in pure and not by_rows else next((each for each in pure if self._allows(site, each)), cuts)
 
     def _unfold(self, heavy: Mapping[int, Cuts]) -> dict[int, Cuts]:
         """A light operator follows its first decided producer, or else its first decided consumer."""

@@ -148,7 +148,8 @@ class Workbench:
         if devices and site.pin is not None:
             return Candidates.of(site, passes, [self.pinned(site, devices)])
         offered = space.candidates(site, passes)
-        if not devices or not neighbours:
+        # In MindSpore's order only a Reshape has no strategy of its own, and so takes whatever lies beside it.
+        if not devices or not neighbours or not (isinstance(space, Mesh) or site.family == "reshape"):
             return offered
         layouts = [(port, self.pinned(other, devices).layout(other.rule, at)) for port, other, at in neighbours]
         extra = [each for port, lies in layouts for each in matching(site, passes, port, lies.matrix, lies.roles)]

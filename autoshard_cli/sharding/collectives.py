@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from autoshard_cli.ops.dtypes import WIDTHS
 from autoshard_cli.ops.rule import Dims, Exchange
-from autoshard_cli.sharding.layout import Matrix, bits
+from autoshard_cli.sharding.layout import Matrix, bits, group_sizes
 from autoshard_cli.sharding.placement import Finish, summed_factors
 from autoshard_cli.sharding.site import Site
 
@@ -55,8 +55,11 @@ class Shards(NamedTuple):
 
 @lru_cache(maxsize=1 << 14)
 def shard_replicas(matrix: Matrix, replicas: int, size: int) -> Shards | None:
-    """Consecutive runs of `size` replicas gather (0: all of them), and a mirror joins like places in the runs."""
-    if size == 0:
+    """Consecutive runs of `size` replicas gather, and a mirror joins like places in the runs.
+
+    All of them gather if `size` is 0 or, as in MindSpore, does not divide their number.
+    """
+    if size == 0 or group_sizes(matrix)[replicas] % size:
         return Shards(matrix, replicas, 0)
     axes: list[tuple[int, str]] = []
     for axis in reversed(range(len(matrix))):

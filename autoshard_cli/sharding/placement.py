@@ -62,8 +62,11 @@ def summed_factors(rule: Rule, output: int) -> list[int]:
 
 def listed_factors(rule: Rule) -> list[int]:
     """The factors that have an axis in MindSpore's device matrix, whether or not they are cut."""
-    leading = {dim[0] for dims in rule.described[:1] for dim in dims if dim}
-    return [index for index, factor in enumerate(rule.factors) if factor.cut is not Cut.WHOLE or index in leading]
+    free = {index for index, factor in enumerate(rule.factors) if factor.cut is not Cut.WHOLE}
+    kept = free | {factor for dims in rule.outputs for dim in dims for factor in dim}
+    # Each dimension of the first tensor has an axis. A factor that reaches an output passes it on to that.
+    leading = {next((f for f in dim if f in kept), dim[0]) for dims in rule.described[:1] for dim in dims if dim}
+    return sorted(free | leading)
 
 
 def in_fixed_order(rule: Rule, cuts: Sequence[int], devices: int, repeat_left: bool) -> Placement:

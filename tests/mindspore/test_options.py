@@ -200,3 +200,33 @@ def test_the_trace_names_each_elimination(ops, kinds):
     graph = load(document({"x": [64, 64]}, {}, *ops))
     found = api.plan(graph, devices=8, cost_model="bytes")
     assert [each.kind for each in search_trace(graph, read_topology(None, 8), found.origin.options, found)] == kinds
+
+
+# The expected values below are the answers of MindSpore 2.10.
+
+
+def test_a_shard_size_that_does_not_divide_the_replicas_shards_over_all_of_them():
+    graph = matmul([[2, 1], [1, 4]])
+    found = plan(graph, optimizer_shard_size=4, rank=5)
+    assert [found.groups[step.group] for step in steps(found, "optimizer")] == [[1, 5]]
+    assert not steps(found, "mirror")
+    assert found.parameters[0].stored_slice == [16, 4]
+    assert api.verify(load(graph), found).passed
+
+
+def test_the_parts_of_a_split_are_mapped_like_its_input():
+    split = op("parts", "Split", "x", axis=1, output_num=2, strategy=[[4, 1]])
+    (found,) = plan(document({"x": [8, 16]}, {}, split)).ops
+    assert (list(found.device_matrix), [each.map for each in found.outputs]) == ([4, 1, 2], [[2, 1], [2, 1]])
+
+
+def test_propagation_cuts_a_whole_dimension_before_it_divides_a_cut_one():
+    product = op("mm", "MatMul", "x", "w", strategy=[[2, 4], [4, 1]])
+    graph = document({"x": [64, 256]}, {"w": [256, 128]}, product, op("t", "Transpose", "mm", perm=[1, 0]))
+    assert named(plan(graph, cost_model="bytes", search="propagation"), "t").strategy == [[2, 4]]
+
+
+def test_the_recursive_search_cuts_rows_throughout_where_that_is_cheapest():
+    ops = [op("a", "MatMul", "x", "w"), op("b", "ReLU", "a"), op("c", "Add", "a", "b"), op("d", "MatMul", "c", "v")]
+    graph = document({"x": [256, 512]}, {"w": [512, 512], "v": [512, 2048]}, *ops, op("e", "Tanh", "d"))
+    assert {tuple(each.strategy[0]) for each in plan(graph, cost_model="bytes", search="recursive").ops} == {(8, 1)}
