@@ -130,9 +130,13 @@ class _Module:
         sizes = [factor.size // grid.count(each) for factor, each in zip(rule.factors, axes, strict=True)]
         if self.passes > 1 and not planned.constant and (batch := grid.batch.factors.get(position)) is not None:
             axes[batch], sizes[batch] = (_PASS, *axes[batch]), sizes[batch] // self.passes
-        dtypes = [self.graph.tensors[name].dtype for name in op.inputs + op.outputs]
-        if planned.constant:  # half precision cannot count positions, so tables are made wide and rounded on use
-            dtypes = ["float32" if FLOAT_WIDTHS.get(dtype, 4) < 4 else dtype for dtype in dtypes]
+        # Half precision cannot count positions, and would give a loss to three digits. Tables are rounded on use.
+        tensors = [self.graph.tensors[name] for name in op.inputs + op.outputs]
+        wide = [planned.constant or (each.name == self.graph.loss and not each.shape) for each in tensors]
+        dtypes = [
+            "float32" if is_wide and FLOAT_WIDTHS.get(each.dtype, 4) < 4 else each.dtype
+            for each, is_wide in zip(tensors, wide, strict=True)
+        ]
         before = [_moves(self._moves_into(position, slot)) for slot in range(len(op.inputs))]
         after = [_moves(grid.moves_after(name)) for name in op.outputs]
         return call(

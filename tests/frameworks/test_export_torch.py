@@ -246,7 +246,9 @@ def test_a_64_rank_plan_runs_on_the_fake_process_group(wide_llama):
         loss = model(input_ids=ids, labels=ids)
     loss.backward()
     assert list(module.MESH.values()) == plan.schedule.mesh == [8, 2, 4]
-    assert collectives.seen == planned_collectives(plan)
+    *steps, (kind, group, size) = planned_collectives(plan)
+    assert collectives.seen == [*steps, (kind, group, 2 * size)]  # the loss is summed in float32
+    assert loss.dtype == torch.float32
     gradients = {name: list(x.grad.to_local().shape) for name, x in model.named_parameters()}
     assert gradients == {each.name: each.stored_slice for each in plan.parameters}
 
