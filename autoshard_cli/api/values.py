@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, PositiveInt
 from autoshard_cli.errors import InputError
 from autoshard_cli.plan.options import Recipe
 from autoshard_cli.readers import limits
-from autoshard_cli.readers.complaints import as_validation_error
+from autoshard_cli.readers.complaints import placed
 from autoshard_cli.readers.expressions import evaluate_size
 from autoshard_cli.readers.units import parse_size
 
@@ -18,13 +18,7 @@ _MOST_COUNTS = 64
 
 def parsed(parse: Callable[[Any], Any], accepts: Any = ...) -> BeforeValidator:
     """Run `parse` before validation. `accepts` is the type that the JSON Schema shows."""
-
-    def validate(value: Any) -> Any:
-        try:
-            return parse(value)
-        except InputError as error:
-            raise as_validation_error(error) from None
-
+    validate = placed(parse)
     return BeforeValidator(validate) if accepts is ... else BeforeValidator(validate, json_schema_input_type=accepts)
 
 

@@ -81,9 +81,9 @@ def explain(
       autoshard explain graph.yaml --devices 8 --search-trace
     """
     from autoshard_cli.cli.progress import progress_bar
-    from autoshard_cli.cli.startup import operator_named, search, start
+    from autoshard_cli.cli.startup import search, start
     from autoshard_cli.plan import explain as planner
-    from autoshard_cli.report.explanation import story_report, tell, trace_report
+    from autoshard_cli.report.explanation import operator_named, story_report, tell, trace_report
 
     if op is None and not search_trace:
         raise InputError("there is nothing to explain", "Give --op NAME or --search-trace.")

@@ -10,13 +10,10 @@ from autoshard_cli.api.values import pairs
 from autoshard_cli.cli.flags import Planning
 from autoshard_cli.cli.output import Destination
 from autoshard_cli.cli.progress import progress_bar
-from autoshard_cli.errors import InputError, NoPlanFitsError, did_you_mean
-from autoshard_cli.graph.model import Graph
+from autoshard_cli.errors import InputError, NoPlanFitsError
 from autoshard_cli.plan.schema import Plan
 from autoshard_cli.readers.model import read_model
 from autoshard_cli.readers.topology_file import read_topology
-from autoshard_cli.report import figures
-from autoshard_cli.report.folding import first_of, fold, without_indices
 from autoshard_cli.report.scaling import Point, with_efficiency
 
 Given = TypeVar("Given")
@@ -44,20 +41,6 @@ def start(flags: Planning, *inputs: str | None, output_from_file: bool = False) 
     saved = read_saved(request)
     graph = read_model(model, request.dim or {}, request.dtype, saved.model.dims if saved else None)
     return Job(graph, request, saved), destination
-
-
-def operator_named(given: str, graph: Graph) -> str:
-    """Also by a name as tables print it, `layers.{0-31}.up` or `.up`, which stands for the first of its layers."""
-    names = [op.name for op in graph.ops]
-    if given in names:
-        return given
-    ending = "." + first_of(given).removeprefix(".")
-    kinds = fold((name for name in names if f".{name}".endswith(ending)), without_indices)
-    if len(kinds) == 1:
-        return kinds[0][0]
-    if kinds:
-        raise InputError(f"several operators end in {given!r}", f"Give one of {figures.names([k[0] for k in kinds])}.")
-    raise InputError(f"no operator is named {given!r}", did_you_mean(given, names) or "`autoshard plan` lists them.")
 
 
 def search(job: Job, as_written: bool = False) -> Plan:

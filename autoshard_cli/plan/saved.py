@@ -31,7 +31,7 @@ def read_plan(path: Path) -> Plan:
     if not isinstance(document.data, dict) or document.data.keys().isdisjoint({"format_version", "origin", "comm"}):
         raise InputError("not a saved plan", "`autoshard plan MODEL -o plan.json` writes one.", Location(document.file))
     plan = document.validate(Plan)
-    if re.search(f"[0-9]{{{_MOST_DIGITS + 1}}}", plan.model_dump_json()):  # spares the walk of a sound plan
+    if re.search(f"[0-9]{{{_MOST_DIGITS + 1}}}", repr(document.data)):  # spares the walk of a sound plan
         for steps in _too_large(plan.model_dump(), ()):
             document.report(f"a number is past the limit of {_MOST_DIGITS} digits", None, document.where(*steps))
     document.raise_problems()

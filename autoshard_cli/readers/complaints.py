@@ -1,7 +1,7 @@
 """Pydantic's errors in the words of someone who edits a file."""
 
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -29,10 +29,17 @@ class Complaint:
     meant: str | None = None  # the key that an unknown one most resembles
 
 
-def as_validation_error(error: InputError) -> PydanticCustomError:
-    """For validators: pydantic then gives the error its place."""
-    problem = error.problems[0]
-    return PydanticCustomError("input", "{cause}", {"cause": problem.cause, "fix": problem.fix})
+def placed(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`parse` as a validator, so that pydantic gives its `InputError` a place."""
+
+    def validate(value: Any) -> Any:
+        try:
+            return parse(value)
+        except InputError as error:
+            problem = error.problems[0]
+            raise PydanticCustomError("input", "{cause}", {"cause": problem.cause, "fix": problem.fix}) from None
+
+    return validate
 
 
 def complaints(error: ValidationError, model: type[BaseModel], data: Any) -> Iterator[Complaint]:

@@ -8,7 +8,7 @@ from pydantic_core import PydanticKnownError
 
 from autoshard_cli.errors import InputError
 from autoshard_cli.readers import limits, units
-from autoshard_cli.readers.complaints import as_validation_error
+from autoshard_cli.readers.complaints import placed
 
 
 class Section(BaseModel):
@@ -26,14 +26,7 @@ class Section(BaseModel):
 
 def parsed_by(parse: Callable[[Any], Any]) -> PlainValidator:
     """Make a field from a function that raises `InputError`."""
-
-    def validate(value: Any) -> Any:
-        try:
-            return parse(value)
-        except InputError as error:
-            raise as_validation_error(error) from None
-
-    return PlainValidator(validate)
+    return PlainValidator(placed(parse))
 
 
 def _scalar(parse: Callable[[Any], Any]) -> PlainValidator:
@@ -88,8 +81,6 @@ Names = Annotated[
 ]
 Count = Annotated[int, Field(ge=0, le=limits.DIMENSION), NUMBER]
 Expression = Annotated[int | str, _scalar(_size), _examples(1024, "4 * hidden")]
-Size = Annotated[int, _scalar(units.parse_size), _examples("80 GiB")]
-Duration = Annotated[float, _scalar(units.parse_duration), _examples("5 us")]
 Memory = Annotated[int, _unless_bare(units.parse_size, lambda size: size > 1024, "80 GiB"), _examples("80 GiB")]
 Latency = Annotated[float, _unless_bare(units.parse_duration, lambda time: time < 0.1, "5 us"), _examples("5 us")]
 Flops = Annotated[float, _scalar(units.parse_flops), _examples("989 TFLOP/s")]

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from math import isclose
+from math import isclose, prod
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
@@ -133,9 +133,7 @@ def _parameter_text(parameter: PlannedParameter) -> str:
 
 
 def _step_text(step: Step) -> str:
-    members = 1
-    for axis in step.axes:
-        members *= step.device_matrix[-1 - axis] if 0 <= axis < len(step.device_matrix) else 1
+    members = prod(count for axis, count in enumerate(reversed(step.device_matrix)) if axis in step.axes)
     return f"{step.role} {collective(step)}" + (
         f" of {size(step.bytes)} among {members}" if step.group and step.axes else ""
     )

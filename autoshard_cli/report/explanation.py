@@ -6,11 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from autoshard_cli.errors import InputError, did_you_mean
+from autoshard_cli.graph.model import Graph
 from autoshard_cli.plan.explain import Alternative, Explanation
 from autoshard_cli.plan.schema import Plan, PlannedOp, Step, TensorUse
 from autoshard_cli.report import figures
 from autoshard_cli.report.document import Block, Cell, Facts, Report, Section, Table, Toned
 from autoshard_cli.report.figures import counted, duration, size
+from autoshard_cli.report.folding import first_of, fold, without_indices
 from autoshard_cli.report.plan_tables import axes_of, axis_names, cuts, label, remarks, step_table
 from autoshard_cli.search.trace import Elimination
 
@@ -43,6 +46,20 @@ class OperatorStory:
     explanation: Explanation
     tensors: list[Spread]
     comm: list[Step]
+
+
+def operator_named(given: str, graph: Graph) -> str:
+    """Also by a name as tables print it, `layers.{0-31}.up` or `.up`, which stands for the first of its layers."""
+    names = [op.name for op in graph.ops]
+    if given in names:
+        return given
+    ending = "." + first_of(given).removeprefix(".")
+    kinds = fold((name for name in names if f".{name}".endswith(ending)), without_indices)
+    if len(kinds) == 1:
+        return kinds[0][0]
+    if kinds:
+        raise InputError(f"several operators end in {given!r}", f"Give one of {figures.names([k[0] for k in kinds])}.")
+    raise InputError(f"no operator is named {given!r}", did_you_mean(given, names) or "`autoshard plan` lists them.")
 
 
 def tell(plan: Plan, explanation: Explanation) -> OperatorStory:

@@ -93,8 +93,9 @@ def remarks(ops: Sequence[PlannedOp]) -> str:
     return ", ".join(remark for remark, holds in said.items() if holds)
 
 
-def stages_of(plan: Plan, stages: Iterable[int]) -> str:
-    return figures.runs(stages) if plan.schedule.stages > 1 else ""
+def cuts_with_remarks(ops: Sequence[PlannedOp]) -> str:
+    said = "constant" if ops[0].constant else remarks(ops)
+    return cuts(ops[0]) + (f" ({said})" if said else "")
 
 
 def strategies(plan: Plan) -> Section:
@@ -102,9 +103,9 @@ def strategies(plan: Plan) -> Section:
         [
             folded_name([op.name for op in ops]),
             ops[0].type,
-            stages_of(plan, (op.stage for op in ops)),
+            figures.runs(op.stage for op in ops) if plan.schedule.stages > 1 else "",
             figures.strategy(ops[0].strategy),
-            " ".join(filter(None, [cuts(ops[0]), (remark := remarks(ops)) and f"({remark})"])),
+            cuts_with_remarks(ops),
         ]
         for ops in fold_ops(op for op in plan.ops if not op.constant)
     ]

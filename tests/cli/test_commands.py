@@ -251,3 +251,9 @@ def test_a_narrow_terminal_keeps_words_whole(autoshard, monkeypatch):
     assert text.count("ReduceSc") == text.count("ReduceScatter") > 0
     assert "((8,1,1,1))" in text
     assert autoshard("plan chain.yaml --devices 2,4").out.count("Step time") == 1
+
+
+def test_a_name_that_is_not_unicode_does_not_stop_a_diff(autoshard):
+    autoshard("plan chain.yaml -o plan.json")
+    tamper("plan.json", lambda plan: plan["model"].update(name="\ud800"))
+    assert autoshard("diff plan.json plan.json").code == 0

@@ -59,13 +59,12 @@ def _operators(plan: Plan, views: Views) -> tuple[list[OperatorRow], int]:
     rows = []
     for ops in folded[:MOST_ROWS]:
         op, name = ops[0], folded_name([each.name for each in ops])
-        remarks = "constant" if op.constant else plan_tables.remarks(ops)
         cells = [
             name,
             op.type,
             figures.runs(each.stage for each in ops),
             figures.strategy(op.strategy),
-            plan_tables.cuts(op) + (f" ({remarks})" if remarks else ""),
+            plan_tables.cuts_with_remarks(ops),
             figures.product(op.outputs[0].slice),
             figures.duration(op.forward_seconds + op.backward_seconds),
             figures.size(op.saved_bytes),
