@@ -99,8 +99,11 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     gc.set_threshold(400_000, 20, 100)
-    if sys.stdout:  # opened anew, since under PYTHONUNBUFFERED a write that a full disk cuts short passes silently
-        sys.stdout = open(sys.stdout.fileno(), "w", encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
+    # Opened anew, since under PYTHONUNBUFFERED a write that a full disk cuts short passes silently. A stream that the
+    # shell closed is None; one that reads nothing and refuses writes takes its place.
+    closed = os.open(os.devnull, os.O_RDONLY)
+    sys.stdin = sys.stdin or open(closed, closefd=False)  # noqa: SIM115
+    sys.stdout = open(1 if sys.stdout else closed, "w", encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
     code = run(sys.argv[1:])
     # Results are flushed as they are written. What remains failed to be, and Python would complain of it at exit.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

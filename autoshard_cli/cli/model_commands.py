@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from autoshard_cli.cli.flags import TARGETS, Planning, Text, choice, option, with_planning
-from autoshard_cli.cli.output import remark
+from autoshard_cli.cli.output import YAML_SUFFIXES, remark
 from autoshard_cli.errors import InputError, NoPlanFitsError, did_you_mean
 from autoshard_cli.report.document import Section
 
@@ -194,6 +194,6 @@ def import_model(flags: Planning) -> None:
 
     job, destination = start(flags)
     text = write_graph(job.graph)
-    if destination.format == "json":
+    if destination.format == "json" and not str(destination.path).lower().endswith(YAML_SUFFIXES):
         text = render_json(Document(text.encode(), "graph.yaml").data)
     destination.write(text)

@@ -15,7 +15,9 @@ from autoshard_cli.report.document import Report, visible
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
+YAML_SUFFIXES = (".yaml", ".yml")
 _SUFFIXES = {".json": "json", ".html": "html", ".htm": "html", ".md": "markdown", ".markdown": "markdown"}
+_SUFFIXES |= dict.fromkeys(YAML_SUFFIXES, "json")  # JSON is YAML, and a table is not
 _WIDTH = 100
 
 

@@ -37,7 +37,8 @@ def start(flags: Planning, *inputs: str | None, output_from_file: bool = False) 
     if not output_from_file:  # an options file's `output` is its plan, which no other result may replace
         request = replace(request, output=flags.output)
         inputs = (*inputs, request.plan)
-    destination = Destination.of(request.output, request.format, model, config, request.topology, *inputs)
+    inputs = (*inputs, model, f"{model}/config.json", config, request.topology)
+    destination = Destination.of(request.output, request.format, *inputs)
     saved = read_saved(request)
     graph = read_model(model, request.dim or {}, request.dtype, saved.model.dims if saved else None)
     return Job(graph, request, saved), destination

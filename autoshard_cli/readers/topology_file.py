@@ -105,6 +105,8 @@ def _from_preset(name: str, devices: int | None) -> Topology:
 def _from_file(document: Document, devices: int | None) -> Topology:
     file = document.validate(TopologyFile)
     name = file.name or Path(document.file).stem
+    if name in _catalogue().presets:  # a saved plan finds its preset again by this name
+        name += " (from a file)"
     for index, level in enumerate(file.levels[:-1]):
         if level.size == "auto":
             document.report("only the last level's size may be 'auto'", None, document.where("levels", index, "size"))

@@ -257,3 +257,24 @@ def test_a_name_that_is_not_unicode_does_not_stop_a_diff(autoshard):
     autoshard("plan chain.yaml -o plan.json")
     tamper("plan.json", lambda plan: plan["model"].update(name="\ud800"))
     assert autoshard("diff plan.json plan.json").code == 0
+
+
+def test_a_folders_config_is_not_overwritten(autoshard):
+    Path("model").mkdir()
+    Path("model/config.json").write_text(text := Path(GPT2).read_text())
+    assert autoshard("plan model -o model/config.json").code == 2
+    assert Path("model/config.json").read_text() == text
+
+
+def test_a_plan_saved_as_yaml_reads_back(autoshard):
+    for line in ("plan chain.yaml -o plan.json", "plan chain.yaml -o plan.yaml", "import chain.yaml -o graph.yaml"):
+        autoshard(line)
+    assert autoshard("diff plan.json plan.yaml").code == 0
+    assert Path("graph.yaml").read_text().startswith("name: chain")
+
+
+def test_a_topology_file_does_not_pass_for_the_preset_of_its_name(autoshard):
+    Path("h100-sxm.yaml").write_text("{device: h100-sxm, levels: [{size: 8, bandwidth: 1 GB/s, latency: 5 us}]}")
+    assert autoshard("plan chain.yaml --topology h100-sxm.yaml -o plan.json").code == 0
+    done = autoshard("plan chain.yaml --plan plan.json")
+    assert (done.code, "Give it with --topology" in done.err) == (2, True)

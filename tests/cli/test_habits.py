@@ -3,6 +3,7 @@ import re
 import resource
 import subprocess
 import sys
+import sysconfig
 import time
 from importlib.metadata import version
 from pathlib import Path
@@ -131,3 +132,10 @@ def test_the_progress_bar_waits_and_needs_a_terminal(capsys, monkeypatch):
             shown += sys.stderr.getvalue()
     assert "Searching" in shown
     assert "50%" in shown
+
+
+@pytest.mark.parametrize("line", ["topologies >&-", "plan - <&-"])
+def test_a_closed_stream_is_no_bug(line):
+    command = Path(sysconfig.get_path("scripts")) / "autoshard"
+    done = subprocess.run(["bash", "-c", f'"$0" {line}', command], capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("error:")) == (2, 1)
