@@ -71,8 +71,9 @@ def live_at_peak(solution: Solution) -> list[str]:
 def no_plan_fits(request: Request, smallest: Solution) -> NoPlanFitsError:
     least = ceil(smallest.outcome.memory)
     limit = request.limit if request.options.memory else request.topology.device.memory
+    where = f"each of {request.devices} devices" if request.devices > 1 else "one device"
     return NoPlanFitsError(
-        f"no plan fits in {_size(limit)} on each of {request.devices} devices. "
+        f"no plan fits in {_size(limit)} on {where}. "
         f"The least that would is {_size(least, round_up=True)} (--memory {least}): {_parts(smallest)}.",
         least,
     )

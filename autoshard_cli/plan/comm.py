@@ -87,8 +87,10 @@ class Communication:
     def _add_parameter(self, name: str, where: Fields) -> None:
         replicas, stages = self.replicas(name), self.stages_using(name)
         found = self.fields.storage(replicas)
-        if replicas.stored.trained and where["stage"] == stages[-1] != stages[0]:
-            found = [*found, self.fields.tie(replicas) | {"stages": stages}]
+        first_use = self.graph.consumers[name][0][0]
+        if replicas.stored.trained and len(stages) > 1 and where["stage"] == self.stage_of[first_use]:
+            # The stages add up their gradients before any of them updates its shard and publishes it.
+            found = [self.fields.tie(replicas) | {"stages": stages}, *found]
         for fields in found:
             tied = fields["role"] == "mirror" and len(stages) > 1
             self._add(fields | where | {"fusion": self.graph.parameters[name].fusion, "parameter_micro": tied})

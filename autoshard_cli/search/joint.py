@@ -26,6 +26,8 @@ from autoshard_cli.sharding.mesh import Mesh, Role, Space
 
 Progress = Callable[[int, int], None]
 
+_PATIENCE = 1 / 8  # of the budget: how long neither the best plan nor the bound may move
+
 
 @dataclass(frozen=True, eq=False)
 class Pacing:
@@ -68,12 +70,17 @@ class JointSearch:
         self._fastest: dict[tuple[Space | Chosen, Partition], dict[int, float]] = {}
 
     def run(self, pacings: Iterable[Pacing], goal: Goal, budget: int) -> Found:
-        """Search until the goal's tolerance is proved or `budget` table entries have been spent."""
+        """Search until the goal's tolerance is proved, `budget` table entries are spent, or branching stalls."""
         self._goal, self._queue, self._floor, self._fastest = goal, [], np.inf, {}
         for pacing in pacings:
             ideal = self.bench.ideal(self._stage_devices(pacing), pacing.passes)[:, PASS].sum(1)
             self._push(pacing.stretch * ideal[self.bench.skeleton.occurrences[0]].sum(), partial(self._open, pacing))
+        standing, since = (-np.inf, np.inf), 0
         while self._queue and self._queue[0][0] < goal.cutoff and goal.work < budget * (1 if goal.best else 2):
+            if (self._queue[0][0], goal.cutoff) != standing:
+                standing, since = (self._queue[0][0], goal.cutoff), goal.work
+            elif goal.best and goal.work - since > budget * _PATIENCE:
+                break
             bound, _, task = heapq.heappop(self._queue)
             task(bound)
             goal.work, self._shortfalls.work = goal.work + self._shortfalls.work, 0

@@ -143,14 +143,26 @@ class Ledger:
         return weights
 
     def memory_weights(self, passes: int, place: int) -> Floats:
-        stage = self.stage_of[self.positions[place]]
-        kept, checkpoints = self._other_microbatches(passes)
+        stages = np.arange(self.partition.stages) == self.stage_of[self.positions[place]]
         cells = self.spans.cells[self.alive_at(place)]
-        weights = np.bincount(cells, minlength=len(self.skeleton.terms) * _CHANNELS).reshape(-1, _CHANNELS) * 1.0
+        return self._weigh_memory(passes, stages, cells, np.ones(len(cells)))
+
+    def crowding_weights(self, values: Floats, passes: int, level: float) -> Floats:
+        """A mean of `memory_weights` over the places that `values` fill past `level`, by how far they do."""
+        memory = self.memory_by_place(values, passes)
+        excess = (memory - level).clip(0) if memory.max() > level else memory == memory.max()
+        shares = excess / excess.sum()
+        before = np.append(0, np.cumsum(shares))
+        alive = (before[self.spans.last + 1] - before[self.spans.first]).clip(0)
+        return self._weigh_memory(passes, np.diff(before[np.append(0, self.stage_ends + 1)]), self.spans.cells, alive)
+
+    def _weigh_memory(self, passes: int, stages: Floats, cells: Ints, alive: Floats) -> Floats:
+        kept, checkpoints = self._other_microbatches(passes)
+        weights = np.bincount(cells, alive, len(self.skeleton.terms) * _CHANNELS).reshape(-1, _CHANNELS) * 1.0
         weights[:, Channel.BARRED] = ~self.skeleton.is_arrival
-        weights[:, STATIC] += self.counts[stage][:, None]
-        weights[:, Channel.SAVED] += kept[stage]
-        weights[:, Channel.HELD] += checkpoints[stage]
+        weights[:, STATIC] += (stages @ self.counts)[:, None]
+        weights[:, Channel.SAVED] += stages @ kept
+        weights[:, Channel.HELD] += stages @ checkpoints
         return weights
 
     def alive_at(self, place: int) -> Ints:

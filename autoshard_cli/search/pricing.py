@@ -68,7 +68,8 @@ class Branch:
         return self._least_maximum(
             self._time(focus),
             self.goal.cutoff,
-            lambda outcome: (outcome.seconds, self._time(outcome.focus)),
+            lambda outcome: outcome.seconds,
+            lambda solution, _: self._time(solution.outcome.focus),
             lambda found, bound: found <= bound * (1 + self.goal.tolerance / 2),
         )
 
@@ -77,7 +78,8 @@ class Branch:
         return self._least_maximum(
             self._memory(place),
             cutoff,
-            lambda outcome: (outcome.memory, self._memory(outcome.peak)),
+            lambda outcome: outcome.memory,
+            self._crowding,
             lambda found, bound: found <= max(enough, bound * (1 + 1e-9)),
         )
 
@@ -134,6 +136,10 @@ class Branch:
     def _memory(self, place: int) -> Floats:
         return self.ledger.memory_weights(self.problem.passes, place)
 
+    def _crowding(self, solution: Solution, level: float) -> Floats:
+        """Every layer may have a peak of its own, so all that are too high are lowered at once."""
+        return self.ledger.crowding_weights(solution.values, self.problem.passes, level)
+
     def _bracket(self, time: Floats, memory: Floats, fast: Solution) -> tuple[float, Solution, Solution | None]:
         """The best bound, and the plans just over and just under the limit at the price that gives it."""
         goal = self.goal
@@ -186,23 +192,25 @@ class Branch:
         self,
         weights: Floats,
         cutoff: float,
-        measure: Callable[[Outcome], tuple[float, Floats]],
+        measure: Callable[[Outcome], float],
+        largest_sum: Callable[[Solution, float], Floats],
         done: Callable[[float, float], bool],
     ) -> Least:
         """Minimise a maximum of sums through the mean of the sums that have been the largest so far."""
-        found: list[tuple[float, Solution]] = []
+        found: list[Solution] = []
         largest: list[Floats] = []
         bound = -np.inf
         while True:
             solution, least = self.solve(weights, cutoff)
             if solution is None:
                 return Least(least, [])
-            figure, its_largest = measure(solution.outcome)
-            found = sorted([*found, (figure, solution)], key=lambda pair: pair[0])
+            found = sorted([*found, solution], key=lambda each: measure(each.outcome))
             bound = max(bound, least)
-            if done(found[0][0], bound) or len(found) == _MOST_MAXIMA or np.array_equal(its_largest, weights):
-                return Least(bound, [each for _, each in found])
-            largest.append(its_largest)
+            if done(measure(found[0].outcome), bound) or len(found) == _MOST_MAXIMA:
+                return Least(bound, found)
+            largest.append(largest_sum(solution, bound))
+            if np.array_equal(largest[-1], weights):
+                return Least(bound, found)
             weights = np.mean(largest, axis=0)
 
 

@@ -1,7 +1,8 @@
 """The steps that an operator's own placement calls for, and where a parameter's replicas are."""
 
 from functools import lru_cache
-from math import gcd
+from itertools import groupby
+from math import gcd, prod
 from typing import NamedTuple
 
 from autoshard_cli.ops.dtypes import WIDTHS
@@ -62,15 +63,19 @@ def shard_replicas(matrix: Matrix, replicas: int, size: int) -> Shards | None:
     if size == 0 or group_sizes(matrix)[replicas] % size:
         return Shards(matrix, replicas, 0)
     axes: list[tuple[int, str]] = []
-    for axis in reversed(range(len(matrix))):
-        if axis not in bits(replicas):
-            axes.append((matrix[axis], "cut"))
+    used = [axis for axis in reversed(range(len(matrix))) if matrix[axis] > 1]
+    for replicated, run in groupby(used, key=bits(replicas).__contains__):
+        extents = [matrix[axis] for axis in run]
+        if not replicated:
+            axes += [(extent, "cut") for extent in extents]
             continue
-        inner = gcd(size, matrix[axis])
-        if inner not in (size, matrix[axis]):
+        # Neighbouring axes count as one, so that the groups do not depend on how the same ranks are written.
+        extent = prod(extents)
+        inner = gcd(size, extent)
+        if inner not in (size, extent):
             return None
         size //= inner
-        axes += [(inner, "gather"), (matrix[axis] // inner, "mirror")]
+        axes += [(inner, "gather"), (extent // inner, "mirror")]
     if size > 1:
         return None
     axes = [axis for axis in reversed(axes) if axis[0] > 1]

@@ -76,7 +76,7 @@ def test_mirrors_and_gathers_take_the_form_of_the_schedule(graph, settings, form
 
 def test_each_stage_has_its_own_ranks_and_a_shared_parameter_is_summed_across_them():
     found = plan(staged())
-    assert [found.groups[step.group] for step in steps(found, "mirror")] == [[0, 1, 2, 3], [4, 5, 6, 7], [0, 4]]
+    assert [found.groups[step.group] for step in steps(found, "mirror")] == [[0, 4], [0, 1, 2, 3], [4, 5, 6, 7]]
     assert all(step.parameter_micro for step in steps(found, "mirror"))
     assert [found.groups[step.group] for step in steps(found, "pipeline")] == [[0, 4]]
 
@@ -202,7 +202,7 @@ def test_the_trace_names_each_elimination(ops, kinds):
     assert [each.kind for each in search_trace(graph, read_topology(None, 8), found.origin.options, found)] == kinds
 
 
-# The expected values below are the answers of MindSpore 2.10.
+# The next four tests expect the answers of MindSpore 2.10.
 
 
 def test_a_shard_size_that_does_not_divide_the_replicas_shards_over_all_of_them():
@@ -230,3 +230,12 @@ def test_the_recursive_search_cuts_rows_throughout_where_that_is_cheapest():
     ops = [op("a", "MatMul", "x", "w"), op("b", "ReLU", "a"), op("c", "Add", "a", "b"), op("d", "MatMul", "c", "v")]
     graph = document({"x": [256, 512]}, {"w": [512, 512], "v": [512, 2048]}, *ops, op("e", "Tanh", "d"))
     assert {tuple(each.strategy[0]) for each in plan(graph, cost_model="bytes", search="recursive").ops} == {(8, 1)}
+
+
+@pytest.mark.parametrize("mesh", [[6], [2, 3], [3, 2]])
+def test_shards_gather_in_consecutive_runs_however_the_replicas_are_arranged(mesh):
+    graph = load(mlp([512, 512], batch=6 << 16))
+    found = api.plan(graph, devices=6, mesh=mesh, optimizer_shard_size=2, rank=3)
+    assert [found.groups[step.group] for step in steps(found, "optimizer")] == [[2, 3]]
+    assert [found.groups[step.group] for step in steps(found, "mirror")] == [[1, 3, 5]]
+    assert api.verify(graph, found).passed

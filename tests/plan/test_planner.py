@@ -165,3 +165,21 @@ def test_an_option_that_cannot_be_followed_is_refused(options, message):
 
 def test_selective_recomputation_says_when_it_has_nothing_to_redo():
     assert "no attention" in api.plan(load(mlp([8, 8])), devices=2, recompute="selective").space
+
+
+def test_the_least_memory_lowers_the_peak_of_every_layer():
+    graph = load(mlp([2048] * 13, 4096))
+    with pytest.raises(api.NoPlanFitsError) as refusal:
+        api.plan(graph, devices=8, memory="1MiB")
+    by_hand = api.plan(graph, devices=8, recipe="tp=8", microbatch=1, recompute="full")
+    assert refusal.value.least <= by_hand.cost.memory_bytes
+
+
+@pytest.mark.parametrize("zero", [1, 2])
+def test_stages_add_up_a_tied_gradient_before_they_publish_the_weight(zero):
+    ops = [op("a", "MatMul", "x", "w", stage=0), op("b", "MatMul", "a", "w", stage=1)]
+    graph = load(document({"x": [8, 8]}, {"w": [8, 8]}, *ops))
+    plan = api.plan(graph, devices=4, zero=zero, search="data-parallel")
+    kinds = [step.kind for step in plan.comm if step.tensor == "w"]
+    assert kinds == ["AllReduce", *["ReduceScatter", "AllGather"] * 2]
+    assert api.verify(graph, plan).passed
