@@ -92,6 +92,8 @@ def _memory(plan: Plan) -> str | Toned:
     if not limit:
         return f"{size(used)} per device, with no limit"
     text = f"{size(used)} of {size(limit)} per device ({percent(used / limit)})"
+    if plan.origin.options.memory is None and limit < plan.hardware.memory:
+        text += f"; the rest of its {size(plan.hardware.memory)} is left to the allocator"
     return text if fits(plan) else Toned(f"{text}: does not fit", "bad")
 
 
