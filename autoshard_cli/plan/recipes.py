@@ -50,7 +50,8 @@ class Recipes:
     def check(self, recipe: Recipe, devices: int) -> None:
         survey, used = self.survey, recipe.dp * recipe.tp * recipe.pp * recipe.cp
         if used != devices:
-            raise InputError(f"recipe {recipe} takes {used} devices, not {devices}", "dp * tp * pp * cp must be equal.")
+            fix = f"Give --devices {used}, or make dp * tp * pp * cp equal {devices}."
+            raise InputError(f"recipe {recipe} takes {used} devices, not {devices}", fix)
         for name, degree, subject, size in (
             ("dp", recipe.dp, "the batch", survey.batch.size),
             ("ep", recipe.ep, "dp", recipe.dp),

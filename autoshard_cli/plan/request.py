@@ -102,7 +102,8 @@ class Request:
             if left or (stages > 1 and options.pipeline is None and not self.pinned_stages):
                 raise InputError(
                     f"--mesh holds {prod(options.mesh)} devices, not {self.devices}",
-                    "The mesh is that of one stage: its size times --pipeline must be the device count.",
+                    f"Give --devices {prod(options.mesh) * (asked['--pipeline'] or self.pinned_stages or 1)}, or "
+                    "another mesh. It is that of one stage: its size times --pipeline is the device count.",
                 )
             asked["--mesh"] = stages
         given = {name: count for name, count in asked.items() if count}

@@ -108,7 +108,8 @@ class Skeleton:
     @cached_property
     def may_work(self) -> Ints:
         """Whether each term can need memory while its operator runs."""
-        return np.array([not (isinstance(s, Site) and s.rule.view) for s, _ in self.terms]) & ~self.is_arrival
+        computes: Ints = np.array([not (isinstance(s, Site) and s.rule.view) for s, _ in self.terms])
+        return computes & ~self.is_arrival
 
     @cached_property
     def may_save(self) -> Ints:

@@ -183,3 +183,9 @@ def test_stages_add_up_a_tied_gradient_before_they_publish_the_weight(zero):
     kinds = [step.kind for step in plan.comm if step.tensor == "w"]
     assert kinds == ["AllReduce", *["ReduceScatter", "AllGather"] * 2]
     assert api.verify(graph, plan).passed
+
+
+@pytest.mark.parametrize("options", [{"recipe": "dp=4,tp=4"}, {"mesh": "4x4"}, {"mesh": "2x4", "pipeline": 2}])
+def test_a_shape_for_another_device_count_names_that_count(options):
+    with pytest.raises(api.InputError, match="Give --devices 16"):
+        api.plan(load(mlp([64] * 3)), devices=12, **options)
