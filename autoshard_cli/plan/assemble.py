@@ -12,7 +12,7 @@ from autoshard_cli.plan.options import Recipe
 from autoshard_cli.plan.origin import graph_digest, topology_digest
 from autoshard_cli.plan.schema import Baseline, Cost, Hardware, Loss, Model, Origin, Plan, Schedule
 from autoshard_cli.plan.setup import Setup
-from autoshard_cli.search.workbench import Solution
+from autoshard_cli.search.workbench import Chosen, Solution, Workbench
 from autoshard_cli.sharding.layout import Matrix, coarsen
 from autoshard_cli.sharding.mesh import Mesh
 from autoshard_cli.sharding.placement import Placement
@@ -39,15 +39,22 @@ def assemble(setup: Setup, found: Solution, proof: Proof) -> Plan:
     if mesh and not any(each.matrix == mesh for each in placements.values()):
         mesh = None
     picks = [0 if variable in placements else pick for variable, pick in enumerate(found.picks)]
-    solution = Solution.of(found.space, setup.timed.settled(placements, found.problem.passes), found.ledger, picks)
 
+    def costed(bench: Workbench) -> Solution:
+        return Solution.of(found.space, bench.settled(placements, found.problem.passes), found.ledger, picks)
+
+    solution = costed(setup.timed)
     comm = Communication(setup, solution)
     listing = Listing(comm, mesh, found.problem.domains)
     loss = None
     if request.policy.training:
         position, slot = graph.producers[graph.objective]
         loss = Loss(op=graph.ops[position].name, tensor=graph.objective, divisor=listing.divisor(position, slot))
-    objective = (solution if setup.searched is setup.timed else found).outcome.seconds
+    if setup.searched is setup.timed:
+        objective = solution.outcome.seconds
+    else:
+        # Candidates are priced in bulk, which can route a move otherwise than the steps that are printed.
+        objective = (found if isinstance(found.space, Chosen) else costed(setup.searched)).outcome.seconds
     return Plan(
         devices=request.devices,
         rank=request.options.rank,

@@ -239,3 +239,12 @@ def test_shards_gather_in_consecutive_runs_however_the_replicas_are_arranged(mes
     assert [found.groups[step.group] for step in steps(found, "optimizer")] == [[2, 3]]
     assert [found.groups[step.group] for step in steps(found, "mirror")] == [[1, 3, 5]]
     assert api.verify(graph, found).passed
+
+
+@pytest.mark.parametrize(("seed", "devices", "options"), [(1584, 6, {}), (0, 2, {"recipe": "dp=2"})])
+def test_the_byte_objective_is_that_of_the_same_strategies_pinned(seed, devices, options):
+    graph = random_document(seed, 5)
+    found = plan(graph, devices, cost_model="bytes", **options)
+    for written, planned in zip(graph["ops"], found.ops, strict=True):
+        written["strategy"] = planned.strategy
+    assert found.cost.objective == pytest.approx(plan(graph, devices, cost_model="bytes").cost.objective)
