@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from autoshard_cli.ops.arrays import along, conform, plain, select
-from autoshard_cli.ops.attributes import FLAG, NON_NEGATIVE, SCALAR, Kind
+from autoshard_cli.ops.attributes import FLAG, NON_NEGATIVE, SCALAR, Kind, choice
 from autoshard_cli.ops.call import Call, names, require, words
 from autoshard_cli.ops.dtypes import is_float, widest
 from autoshard_cli.ops.functions import nonzero, power, softplus
@@ -110,5 +110,8 @@ def _select_kernel(shard: Shard, *inputs: Array) -> Array:
     return conform(select(*inputs), shard.rule.dtypes[0])
 
 
-define("BiasAdd", "arithmetic", _bias_add, lambda _, x, b: x + along(b, 1, np.ndim(x)), on("4 12 2, 12"))
+define(
+    "BiasAdd", "arithmetic", _bias_add, lambda _, x, b: x + along(b, 1, np.ndim(x)), on("4 12 2, 12"),
+    data_format=choice("NCHW", "NCDHW"),
+)  # fmt: skip
 define("Select", "arithmetic", _select, _select_kernel, on("12 4:bool, 12 4, 12 4"), on("6 1:bool, (), 4"))

@@ -76,6 +76,7 @@ def choice(*words: str) -> Kind:
 
 
 FLAG = Kind("true or false", lambda value: _checked(value, isinstance(value, bool)))
+OFF = Kind("false", lambda value: _checked(value, value is False))(False)  # MindSpore's default, and no other
 TEXT = Kind("text", lambda value: _checked(value, isinstance(value, str)))
 DTYPE = Kind("a dtype", lambda value: parse_dtype(TEXT.read(value)))
 DTYPES = Kind("a list of dtypes", _list(DTYPE.read))

@@ -1,5 +1,6 @@
 """Element types, under their canonical names."""
 
+import re
 from collections.abc import Iterable
 
 from autoshard_cli.errors import InputError, did_you_mean
@@ -15,7 +16,7 @@ _SPELLINGS = {name: name for name in WIDTHS} | {
 
 
 def parse_dtype(text: str) -> str:
-    spelling = text.strip().lower().removeprefix("torch.")
+    spelling = re.sub(r"^(torch|mindspore|ms|mstype)\.", "", text.strip().lower())
     if spelling not in _SPELLINGS:
         raise InputError(f"unknown dtype {text!r}", did_you_mean(spelling, WIDTHS) or f"Use {', '.join(WIDTHS)}.")
     return _SPELLINGS[spelling]

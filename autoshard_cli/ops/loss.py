@@ -3,7 +3,7 @@
 from math import prod
 
 from autoshard_cli.ops.arrays import Steps, local_indices
-from autoshard_cli.ops.attributes import choice
+from autoshard_cli.ops.attributes import OFF, choice
 from autoshard_cli.ops.call import Call, names, words
 from autoshard_cli.ops.kernel import Array, Shard, Share, np
 from autoshard_cli.ops.registry import define, on
@@ -50,4 +50,5 @@ define("SoftmaxCrossEntropyWithLogits", "loss", _dense, _dense_kernel, on("4 12,
 define(
     "SparseSoftmaxCrossEntropyWithLogits", "loss", _sparse, _sparse_kernel,
     on("12 12, 12:int32"), on("2 3 12, 2 3:int32", reduction="none"), reduction=choice("mean", "none"),
+    is_grad=OFF,
 )  # fmt: skip

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from autoshard_cli.ops.arrays import Steps, at_axis, conform, plain, wrapped
-from autoshard_cli.ops.attributes import AXES, FLAG, INTEGER
+from autoshard_cli.ops.attributes import AXES, FLAG, INTEGER, OFF, Kind
 from autoshard_cli.ops.call import Call, Talk, changed, names, words
 from autoshard_cli.ops.kernel import Array, Kernel, Shard, Share, np
 from autoshard_cli.ops.registry import RuleFunction, define, on
 from autoshard_cli.ops.rule import INPUTS_AND_OUTPUT, Rule
+
+_FLAGS = dict.fromkeys(["keep_dims", "cross_batch"], FLAG(False))
 
 
 def _reduced(call: Call, mark: str) -> tuple[str, str, str, list[int]]:
@@ -75,12 +77,12 @@ def _product(shard: Shard, x: Array) -> Steps:
     return (yield Share(np.reshape(x, shard.output_shape)))
 
 
-def _reduce(name: str, rule: RuleFunction, kernel: Kernel, dtype: str = "float32") -> None:
+def _reduce(name: str, rule: RuleFunction, kernel: Kernel, dtype: str = "float32", **kinds: Kind) -> None:
     examples = on(f"12 4:{dtype}", axis=0), on(f"4 3 6:{dtype}", axis=[0, -1], keep_dims=True), on(f"6 4:{dtype}")
-    define(name, "reduce", rule, kernel, *examples, axis=AXES([]), keep_dims=FLAG(False), cross_batch=FLAG(False))
+    define(name, "reduce", rule, kernel, *examples, axis=AXES([]), **_FLAGS, **kinds)
 
 
-_reduce("ReduceSum", _reduction(None, linear=True), lambda shard, x: _local(shard, np.sum, x))
+_reduce("ReduceSum", _reduction(None, linear=True), lambda shard, x: _local(shard, np.sum, x), skip_mode=OFF)
 _reduce("ReduceMean", _reduction("sum", averages=True, linear=True), _mean)
 _reduce("ReduceMax", _reduction("max", saved=INPUTS_AND_OUTPUT), _extreme_kernel("max"))
 _reduce("ReduceMin", _reduction("min", saved=INPUTS_AND_OUTPUT), _extreme_kernel("min"))
@@ -110,7 +112,7 @@ def _arg_with_value(name: str, function: str) -> None:
         return (yield Share(bid)), value
 
     examples = on("12 4"), on("4 12", axis=-1, keep_dims=True)
-    define(name, "reduce", rule, kernel, *examples, axis=INTEGER(0), keep_dims=FLAG(False), cross_batch=FLAG(False))
+    define(name, "reduce", rule, kernel, *examples, axis=INTEGER(0), **_FLAGS)
 
 
 _arg_with_value("ArgMaxWithValue", "max")

@@ -3,7 +3,7 @@
 from math import prod
 
 from autoshard_cli.ops.arrays import Steps, along, conform, plain, positions, select
-from autoshard_cli.ops.attributes import COUNT
+from autoshard_cli.ops.attributes import COUNT, FLAG
 from autoshard_cli.ops.call import Call, Talk, names, words
 from autoshard_cli.ops.kernel import Array, Shard, Share, np
 from autoshard_cli.ops.registry import define, on
@@ -66,4 +66,6 @@ _EXAMPLES = on("12 2, 12:int32", num_segments=6), on("2 3 4, 2 3:int32", num_seg
 define("UnsortedSegmentSum", "gather", lambda call: _segments(call, None), _sum_kernel, *_EXAMPLES, num_segments=COUNT)
 _extreme("UnsortedSegmentMax", "max", float("-inf"))
 _extreme("UnsortedSegmentMin", "min", float("inf"))
-define("ScatterUpdate", "gather", _scatter_update, _scatter_update_kernel, on("12 4, 5:int32, 5 4"))
+define(
+    "ScatterUpdate", "gather", _scatter_update, _scatter_update_kernel, on("12 4, 5:int32, 5 4"), use_locking=FLAG(True)
+)

@@ -1,7 +1,7 @@
 """Operators that choose elements: by size, by first appearance or by chance."""
 
 from autoshard_cli.ops.arrays import plain
-from autoshard_cli.ops.attributes import COUNT, FLAG, INTEGER
+from autoshard_cli.ops.attributes import COUNT, FLAG, INTEGER, OFF
 from autoshard_cli.ops.call import Call, require
 from autoshard_cli.ops.kernel import Array, Shard, np
 from autoshard_cli.ops.registry import define, on
@@ -59,4 +59,5 @@ define("Unique", "other", _unique, _unique_kernel, on("12:int32"))
 define(
     "UniformCandidateSampler", "other", _sampler, _sampler_kernel, on("12 1:int32", num_sampled=4, range_max=9),
     num_true=COUNT(1), num_sampled=COUNT, range_max=COUNT, unique=FLAG(False), seed=INTEGER(0),
+    remove_accidental_hits=OFF,
 )  # fmt: skip

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from autoshard_cli.ops.arrays import conform, positions, uniform
-from autoshard_cli.ops.attributes import DTYPE, DTYPES, INTEGER, NESTED, NUMBER, SCALAR, SHAPE, SHAPES
+from autoshard_cli.ops.attributes import COUNT, DTYPE, DTYPES, INTEGER, NESTED, NUMBER, SCALAR, SHAPE, SHAPES, TEXT
 from autoshard_cli.ops.call import Call, names, require, words
 from autoshard_cli.ops.dtypes import is_float
 from autoshard_cli.ops.kernel import Array, Shard, np
@@ -59,6 +59,7 @@ def _range_kernel(shard: Shard) -> Array:
 def _get_next(call: Call) -> Rule:
     shapes, types = call.attrs["shapes"], call.attrs["types"]
     require(shapes and len(shapes) == len(types), "GetNext needs one type for each of its shapes")
+    require(call.attrs["output_num"] in (None, len(shapes)), f"output_num must be {len(shapes)}, the number of shapes")
     require(all(shape and shape[0] == shapes[0][0] for shape in shapes), "every shape must begin with the same batch")
     outputs = [["b", *names(len(shape) - 1, f"t{slot}d")] for slot, shape in enumerate(shapes)]
     sizes = {dim: size for pair in zip(outputs, shapes, strict=True) for dim, size in zip(*pair, strict=True)}
@@ -88,7 +89,7 @@ define(
 )
 define(
     "Range", "source", _range, _range_kernel, on("", limit=12), on("", start=6.0, limit=0, delta=-0.5),
-    start=NUMBER(0), limit=NUMBER, delta=NUMBER(1), dtype=DTYPE(None),
+    start=NUMBER(0), limit=NUMBER, delta=NUMBER(1), dtype=DTYPE(None), maxlen=COUNT(None),
 )  # fmt: skip
 define(
     "UniformReal", "source", lambda call: _source(call, call.attrs["shape"], [0.0], random=True),
@@ -97,6 +98,6 @@ define(
 )  # fmt: skip
 define(
     "GetNext", "source", _get_next, _get_next_kernel, on("", shapes=[[12, 4], [12]], types=["float32", "int32"]),
-    shapes=SHAPES, types=DTYPES,
+    shapes=SHAPES, types=DTYPES, output_num=COUNT(None), shared_name=TEXT(None),
 )  # fmt: skip
 define("VirtualDataset", "source", _virtual_dataset, lambda _, *batch: batch, on("12 4, 12:int32"), variadic=True)

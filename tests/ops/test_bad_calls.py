@@ -24,6 +24,7 @@ from autoshard_cli.ops.whole import run_whole
         ("ReduceSum", "2 3", {"keep_dims": "no"}, "'keep_dims' must be true or false, not 'no'"),
         ("ReduceSum", "2 3", {"axis": 2}, "axis 2 is outside a tensor of rank 2"),
         ("ReduceSum", "2 3", {"axis": [1, -1]}, "name a dimension twice"),
+        ("ReduceSum", "2 3", {"skip_mode": True}, "'skip_mode' must be false"),
         ("OneHot", "2:int32", {}, "'depth' is missing"),
         ("OneHot", "2:int32", {"depth": 0}, "must be a positive integer"),
         ("Gather", "4 2, 3", {}, "input 1 holds indices, but its dtype is float32"),

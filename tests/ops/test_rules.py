@@ -17,6 +17,22 @@ def rule_of(name, inputs, **attrs):
 
 
 @pytest.mark.parametrize(
+    ("name", "inputs", "needed", "defaults"),
+    [
+        ("BiasAdd", "8 4, 4", {}, {"data_format": "NCHW"}),
+        ("ReduceSum", "8 4", {}, {"keep_dims": False, "skip_mode": False}),
+        ("SparseSoftmaxCrossEntropyWithLogits", "8 4, 8:int32", {}, {"is_grad": False}),
+        ("ScatterUpdate", "8 4, 2:int32, 2 4", {}, {"use_locking": True}),
+        ("Range", "", {"limit": 4}, {"maxlen": 1000000}),
+        ("GetNext", "", {"shapes": [[8]], "types": ["mstype.int32"]}, {"output_num": 1, "shared_name": "queue"}),
+        ("UniformCandidateSampler", "8 1:int32", {"num_sampled": 2, "range_max": 4}, {"remove_accidental_hits": False}),
+    ],
+)
+def test_the_arguments_of_a_mindspore_primitive_may_be_spelled_out(name, inputs, needed, defaults):
+    assert vars(rule_of(name, inputs, **needed, **defaults)) == vars(rule_of(name, inputs, **needed))
+
+
+@pytest.mark.parametrize(
     ("name", "inputs", "attrs", "printed"),
     [
         ("MatMul", "4 8, 6 4", {"transpose_a": True, "transpose_b": True}, "k+ m, n k+ -> m n"),
