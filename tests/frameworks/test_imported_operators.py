@@ -117,6 +117,21 @@ FUNCTIONS = {
     "cross entropy": lambda x: f.cross_entropy(x, ids(x[:, 0], 4), ignore_index=1)[None],
     "losses": lambda x: (f.mse_loss(x[0], x[1]) + f.binary_cross_entropy_with_logits(x[0], x[1].sigmoid()))[None],
     "complex": complex_rotation,
+    "smoothed labels": lambda x: f.cross_entropy(x, ids(x[:, 0], 4), ignore_index=1, label_smoothing=0.2)[None],
+    "soft labels": lambda x: f.cross_entropy(x, x.flip(2).softmax(1), reduction="none", label_smoothing=0.1),
+    "robust losses": lambda x: (f.huber_loss(x[0], x[1], delta=0.7) + f.smooth_l1_loss(x[0], x[1], beta=2.0))[None],
+    "probabilities": lambda x: f.binary_cross_entropy(x[0].sigmoid(), x[1].sigmoid(), reduction="none"),
+    "positives": lambda x: f.binary_cross_entropy_with_logits(x[0], x[1].sigmoid(), pos_weight=x[0, 0, 0].abs())[None],
+    "divergences": lambda x: f.kl_div(x[0], x[1].relu(), reduction="none") + f.kl_div(x[0], x[1], log_target=True),
+    "distances": lambda x: f.cosine_similarity(x, x[:1], -1) + f.pairwise_distance(x, x.flip(1)),
+    "shrinks": lambda x: f.hardshrink(x) + f.softshrink(x, 0.3) + (3 * x).frac(),
+    "odds": lambda x: x.logit(0.1) + torch.logaddexp(x, x[:1]) + x.sigmoid().logit(),
+    "more moments": lambda x: torch.mul(*torch.std_mean(x, 1)) + torch.linalg.norm(x, 1, 1),
+    "flat stacks": lambda x: torch.hstack([x[0], x[1]]).flatten() + torch.vstack([x[0], x[1]]).flatten(),
+    "channel shuffle": lambda x: f.channel_shuffle(x[:, :, :, None, 0].transpose(1, 2), 2),
+    "fold": lambda x: f.fold(x.flatten(1, 2), (3, 7), (2, 3), padding=1, stride=2),
+    "diagonals": lambda x: x.diagonal(2, 2, 3)[:, :, :4].sum(1) + x.diagonal(-1, -1, 1)[:, :, :4].sum(1),
+    "masked rows": lambda x: x.masked_scatter((x[..., :1] > 0).expand_as(x), x.flip(0)) + x.masked_scatter(x > 0, x),
 }
 MODULES = {
     "same padding": (lambda: nn.Conv2d(4, 6, (2, 3), padding="same", groups=2), lambda m, x: m(x)),
@@ -127,6 +142,11 @@ MODULES = {
     "prelu": (lambda: nn.PReLU(4), lambda m, x: m(x)),
     "lstm": (lambda: nn.LSTM(8, 3, 2, batch_first=True, bidirectional=True), lambda m, x: m(x[0])[0]),
     "gru": (lambda: nn.GRU(8, 3), lambda m, x: m(x[0])[1]),
+    "lstm cell": (lambda: nn.LSTMCell(8, 8), lambda m, x: torch.cat(m(x[0, 0], (x[0, 1], x[0, 2])), 1)),
+    "gru cell": (lambda: nn.GRUCell(8, 8, bias=False), lambda m, x: m(x[0, 0], x[0, 1])),
+    "relu cell": (lambda: nn.RNNCell(8, 3, nonlinearity="relu"), lambda m, x: m(x[0, 0])),
+    "bilinear": (lambda: nn.Bilinear(8, 5, 3), lambda m, x: m(x, x[..., 3:])),
+    "bags": (lambda: nn.EmbeddingBag(5, 3), lambda m, x: m(ids(x[0, 0], 5))),
     "fused qkv": (lambda: nn.Linear(8, 24), lambda m, x: sum(i * p for i, p in enumerate(m(x).chunk(3, -1), 1))),
     "part of a projection": (lambda: nn.Linear(8, 24), lambda m, x: m(x)[..., 3:9]),
 }
@@ -135,7 +155,9 @@ LEFT_OUT = {
     "pt2": set(),
     "core": set(),
     "script": {"complex", "uneven pool", "grouped heads", "rms_norm", "writes", "logs", "movedim", "rounding",
-               "inner index", "index_add", "write in each sample"},
+               "inner index", "index_add", "write in each sample", "smoothed labels", "soft labels", "robust losses",
+               "probabilities", "shrinks", "odds", "channel shuffle", "bilinear",
+               "masked rows", "bags"},  # the last two become NonZero and Loop, which are refused
 }
 # fmt: on
 
@@ -185,6 +207,18 @@ def test_a_model_in_training_mode_keeps_its_dropout_and_batch_statistics(form, t
     assert [op.type for op in graph.ops] == ["Conv2D", "BatchNorm", "Dropout"]
     assert (graph.ops[1].attrs["is_training"], graph.ops[1].attrs["momentum"]) == (True, 0.3)
     assert graph.ops[2].attrs["keep_prob"] == 0.75
+
+
+def test_the_stacked_states_of_a_decomposed_recurrent_layer_leave_the_batch_free(tmp_path):
+    model = Calls(lambda m, x: m(x[:, 0])[1].transpose(0, 1), nn.GRU(8, 3, 3, batch_first=True))
+    graph = read_model(str(imported(model, "core", tmp_path)[0]), {}, None)
+    assert microbatch_obstacle(graph, trace_axis(graph, "batch", 0)) is None
+
+
+def test_random_integers_cover_their_range(tmp_path):
+    model = Calls(lambda x: torch.randint(-2, 3, x.shape) + 0 * x)
+    path, x = imported(model, "pt2", tmp_path)
+    assert set(run_imported(read_model(str(path), {}, None), path, model, {"x": x}).ravel()) == {-2, -1, 0, 1, 2}
 
 
 def test_fused_attention_keeps_its_dropout(tmp_path):

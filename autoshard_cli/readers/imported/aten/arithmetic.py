@@ -76,6 +76,10 @@ def _filled(value: float) -> Converter:
     return lambda out, *_: full(out.draft, out.shape, value, out.dtype)
 
 
+def _random_integers(out: Out, low: int, high: int) -> Value:
+    return unary("Floor", add(multiply(ew.uniform(out.draft, out.shape), high - low), low))
+
+
 def _variance(x: Value, dim: Any, keepdim: bool, correction: float | None) -> tuple[Value, Value]:
     mean = ew.reduce("ReduceMean", x, dim, True)
     spread = ew.reduce("ReduceMean", unary("Square", subtract(x, mean)), dim, keepdim)
@@ -93,6 +97,11 @@ def _statistic(finish: Converter) -> Converter:
         return finish(*_variance(x, dim, keepdim, correction if unbiased else 0))
 
     return convert
+
+
+def _vector_norm(out: Out, x: Value, power: float | str | None = None, dim: Any = None, keepdim: bool = False) -> Value:
+    require(power in (None, "fro") or (len(dim) if dim else x.rank) == 1, "this matrix norm has no rule")
+    return ew.norm(x, power if isinstance(power, int | float) else 2, dim, keepdim)
 
 
 ARITHMETIC = Converters(
@@ -114,6 +123,15 @@ ARITHMETIC = Converters(
         "log2": lambda out, x: divide(unary("Log", x), math.log(2)),
         "log10": lambda out, x: divide(unary("Log", x), math.log(10)),
         "exp2": lambda out, x: binary("Pow", 2.0, x),
+        "logit": lambda out, x, eps=None: unary(
+            "Neg", unary("Log", subtract(divide(1, ew.clamp(x, eps, eps and 1 - eps)), 1))
+        ),
+        "logaddexp": lambda out, x, y: add(
+            binary("Maximum", x, y), unary("Softplus", unary("Neg", unary("Abs", subtract(x, y))))
+        ),
+        "frac": lambda out, x: binary("Mod", x, 1),
+        "hardshrink": lambda out, x, lambd=0.5: ew.select(binary("Greater", unary("Abs", x), lambd), x, 0, out.dtype),
+        "softshrink": lambda out, x, lambd=0.5: subtract(x, ew.clamp(x, -lambd, lambd)),
         "trunc": lambda out, x: ew.divide_towards_zero(x, 1),
         "isfinite": lambda out, x: binary("Less", unary("Abs", x), math.inf),
         "clamp clip": lambda out, x, min=None, max=None: ew.clamp(x, min, max),
@@ -143,6 +161,7 @@ ARITHMETIC = Converters(
         "linalg_vector_norm norm": lambda out, x, ord=2, dim=None, keepdim=False: ew.norm(
             x, 2 if ord is None else ord, dim, keepdim
         ),
+        "linalg_norm": _vector_norm,
         "max.dim": _extreme("ArgMaxWithValue", slice(None)),
         "min.dim": _extreme("ArgMinWithValue", slice(None)),
         "argmax": _extreme("ArgMaxWithValue", 1),
@@ -150,6 +169,7 @@ ARITHMETIC = Converters(
         "var": _statistic(lambda variance, mean: variance),
         "std": _statistic(lambda variance, mean: unary("Sqrt", variance)),
         "var_mean": _statistic(lambda variance, mean: (variance, mean)),
+        "std_mean": _statistic(lambda variance, mean: (unary("Sqrt", variance), mean)),
         "topk": lambda out, x, k, dim=-1, largest=True, sorted=True: top(x, k, dim, largest),
         "sort": lambda out, x, dim=-1, descending=False, stable=None: sort(x, dim, descending),
         "argsort": lambda out, x, dim=-1, descending=False, stable=None: sort(x, dim, descending)[1],
@@ -158,6 +178,7 @@ ARITHMETIC = Converters(
         "full full_like new_full scalar_tensor": lambda out, *given: full(out.draft, out.shape, given[-1], out.dtype),
         "rand rand_like": lambda out, *_: ew.uniform(out.draft, out.shape),
         "randn randn_like": lambda out, *_: ew.normal(out.draft, out.shape),
+        "randint": lambda out, *given: _random_integers(out, *[0, *given][-3:-1]),
         "bernoulli": lambda out, x, p=None: binary("Less", ew.uniform(out.draft, out.shape), x if p is None else p),
         "arange": lambda out, end: arange(out.draft, out.shape[0], dtype=out.dtype),
         "arange.start arange.start_step": lambda out, start, end, step=1: arange(

@@ -1,6 +1,7 @@
-"""Products, attention, convolutions, pools, norms and losses."""
+"""Products, attention, convolutions, pools and norms."""
 
 from collections.abc import Sequence
+from string import ascii_lowercase
 from typing import Any
 
 from autoshard_cli.ops.call import require
@@ -8,16 +9,13 @@ from autoshard_cli.readers.imported.aten.node import Out
 from autoshard_cli.readers.imported.converters import Converter, Converters
 from autoshard_cli.readers.imported.lowering import elementwise as ew
 from autoshard_cli.readers.imported.lowering import products, spatial
-from autoshard_cli.readers.imported.lowering.constants import full
+from autoshard_cli.readers.imported.lowering.constants import full, listed
 from autoshard_cli.readers.imported.lowering.draft import Value
 from autoshard_cli.readers.imported.lowering.experts import grouped_matmul
-from autoshard_cli.readers.imported.lowering.indexing import negative_log_likelihood
-from autoshard_cli.readers.imported.lowering.recurrent import recur, stacked_states, states_at
-from autoshard_cli.readers.imported.lowering.slices import concat
+from autoshard_cli.readers.imported.lowering.indexing import gather
 from autoshard_cli.readers.imported.lowering.spatial import Sliding
-from autoshard_cli.readers.imported.lowering.views import reshape, swap, unsqueeze
+from autoshard_cli.readers.imported.lowering.views import reshape, unsqueeze
 
-_REDUCTIONS = ("none", "mean", "sum")
 _CUBIC = -0.75
 
 Sizes = Sequence[int]
@@ -55,6 +53,17 @@ def _attention(
     return products.attention(q, k, v, [attn_mask] if attn_mask else [], scale, is_causal, dropout_p)
 
 
+def _bilinear(out: Out, x: Value, y: Value, weight: Value, bias: Value | None = None) -> Value:
+    return ew.add(products.einsum("...i,oij,...j->...o", [x, weight, y]), bias or 0)
+
+
+def _trilinear(out: Out, x: Value, y: Value, z: Value, *lists: Any) -> Value:
+    """`lists` has the dimensions that each operand lacks, then those that are summed."""
+    letters = ascii_lowercase[: x.rank + len(lists[0])]
+    *terms, result = ("".join(c for at, c in enumerate(letters) if at not in absent) for absent in lists[:4])
+    return products.einsum(f"{','.join(terms)}->{result}", [x, y, z])
+
+
 # Under autocast the file declares a narrow result for wide operands, so these have their operands cast to it.
 PRODUCTS = Converters(
     {
@@ -62,6 +71,8 @@ PRODUCTS = Converters(
         "matmul mm bmm mv dot": lambda out, x, y: products.matmul(x, y),
         "addmm baddbmm addmv": lambda out, addend, x, y, beta=1, alpha=1: products.gemm(x, y, addend, alpha, beta),
         "einsum": lambda out, equation, operands, path=None: products.einsum(equation, operands),
+        "bilinear": _bilinear,
+        "_trilinear": _trilinear,
         "tensordot": lambda out, x, y, own, other: out.draft.add("TensorDot", x, y, axes=[own, other]),
         "_grouped_mm transformers.grouped_mm_fallback": lambda out, x, weights, offs: grouped_matmul(x, weights, offs),
         "scaled_dot_product_attention": _attention,
@@ -148,51 +159,8 @@ def _weight_norm(out: Out, v: Value, g: Value, dim: int = 0) -> Value:
     return ew.multiply(v, ew.divide(g, ew.norm(v, 2, others, True)))
 
 
-def _likelihood(are_logits: bool) -> Converter:
-    def convert(
-        out: Out, x: Value, target: Value, weight: Value | None = None, reduction: int = 1, ignore_index: int = -100,
-        label_smoothing: float = 0,
-    ) -> Value:  # fmt: skip
-        require(not label_smoothing, "label smoothing has no rule")
-        return negative_log_likelihood(x, target, weight, _REDUCTIONS[reduction], ignore_index, are_logits)
-
-    return convert
-
-
-def _loss(losses: Value, reduction: int) -> Value:
-    return ew.reduce(("", "ReduceMean", "ReduceSum")[reduction], losses, None, False) if reduction else losses
-
-
-def _logistic_loss(
-    out: Out, x: Value, target: Value, weight: Value | None = None, pos_weight: None = None, reduction: int = 1
-) -> Value:
-    require(pos_weight is None, "pos_weight has no rule")
-    return _loss(ew.multiply(ew.binary("SigmoidCrossEntropyWithLogits", x, target), weight or 1), reduction)
-
-
-def _recurrent(cell: str) -> Converter:
-    def convert(
-        out: Out, x: Value, first: Value | list[Value], weights: list[Value], has_biases: bool, layers: int,
-        rate: float, train: bool, is_two_way: bool, is_batch_first: bool,
-    ) -> list[Value]:  # fmt: skip
-        sides, each = 1 + is_two_way, 4 if has_biases else 2
-        require(len(weights) == layers * sides * each, "a projected state has no rule")
-        x = swap(x, 0, 1) if is_batch_first else x
-        runs: list[list[Value]] = []
-        for layer in range(layers):
-            x = ew.dropout(x, rate, train and layer > 0)
-            for at in range(layer * sides, (layer + 1) * sides):
-                own, states = weights[at * each : (at + 1) * each], first if isinstance(first, list) else [first]
-                runs.append(recur(cell, x, own[:2], own[2:], states_at(states, at), at % sides == 1))
-            x = concat([run[0] for run in runs[-sides:]], 2)
-        return [swap(x, 0, 1) if is_batch_first else x, *stacked_states(runs)]
-
-    return convert
-
-
 LAYERS = Converters(
     {
-        **{f"{name}.input": _recurrent(name.removeprefix("rnn_")) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
         **{f"max_pool{n}d max_pool{n}d_with_indices": _max_pool(n) for n in (1, 2, 3)},
         **{f"avg_pool{n}d": _average_pool(n) for n in (1, 2, 3)},
         **{f"adaptive_avg_pool{n}d": _adaptive("AvgPool", n) for n in (1, 2, 3)},
@@ -202,6 +170,12 @@ LAYERS = Converters(
         **{f"_upsample_nearest_exact{n}d": _upsample("floor", True) for n in (1, 2, 3)},
         "upsample_linear1d upsample_bilinear2d upsample_trilinear3d": _upsample("linear", True),
         "upsample_bicubic2d": _upsample("cubic", True),
+        "im2col": lambda out, x, taps, dilation, padding, stride: spatial.patches(
+            x, taps, _sliding(2, stride, padding, dilation)
+        ),
+        "col2im": lambda out, x, space, taps, dilation, padding, stride: spatial.sum_patches(
+            x, space, taps, _sliding(2, stride, padding, dilation)
+        ),
         "layer_norm native_layer_norm": lambda out, x, shape, weight=None, bias=None, eps=1e-5, *_: ew.layer_norm(
             x, len(shape), weight, bias, eps
         ),
@@ -226,13 +200,21 @@ LAYERS = Converters(
         "prelu": lambda out, x, slope: out.draft.add("PReLU", x, reshape(slope, [-1])),
         "outer": lambda out, x, y: ew.multiply(unsqueeze(x, 1), y),
         "dropout native_dropout": lambda out, x, p, train: ew.dropout(x, p, train is not False),
-        "cross_entropy_loss": _likelihood(True),
-        "nll_loss nll_loss_nd nll_loss2d nll_loss_forward nll_loss2d_forward": _likelihood(False),
-        "mse_loss": lambda out, x, y, reduction=1: _loss(ew.unary("Square", ew.subtract(x, y)), reduction),
-        "l1_loss": lambda out, x, y, reduction=1: _loss(ew.unary("Abs", ew.subtract(x, y)), reduction),
-        "binary_cross_entropy_with_logits": _logistic_loss,
     }
 )
+
+
+@LAYERS.of("embedding_bag _embedding_bag _embedding_bag_forward_only")
+def _embedding_bag(
+    out: Out, table: Value, ids: Value, offsets: Value, by_frequency: bool = False, mode: int = 0, sparse: bool = False,
+    shares: Value | None = None, has_end: bool = False, padding: int | None = None,
+) -> Value:  # fmt: skip
+    bags = out.shape[0]
+    is_even = listed(offsets, "offsets")[:bags] == [at * ids.size / bags for at in range(bags)]
+    require(is_even and padding in (None, -1), "only bags of one length, without padding, have a rule")
+    rows = gather(table, 0, reshape(ids, (bags, -1)))
+    rows = ew.multiply(rows, reshape(shares, (bags, -1, 1))) if shares else rows
+    return ew.reduce(("ReduceSum", "ReduceMean", "ReduceMax")[mode], rows, 1, False)
 
 
 @LAYERS.of("feature_dropout")

@@ -11,7 +11,9 @@ from autoshard_cli.ops.rule import Shape
 from autoshard_cli.readers.imported.aten.arithmetic import ARITHMETIC
 from autoshard_cli.readers.imported.aten.complex_pairs import OF_COMPLEX, TO_COMPLEX
 from autoshard_cli.readers.imported.aten.layers import LAYERS, PRODUCTS
+from autoshard_cli.readers.imported.aten.losses import LOSSES
 from autoshard_cli.readers.imported.aten.node import Out
+from autoshard_cli.readers.imported.aten.recurrent import RECURRENT
 from autoshard_cli.readers.imported.aten.shapes import RESHAPES, SHAPES
 from autoshard_cli.readers.imported.aten.writes import WRITE_BACK, Tensors, View, is_view
 from autoshard_cli.readers.imported.converters import Converter, keep_whole, refuse_control_flow
@@ -19,7 +21,7 @@ from autoshard_cli.readers.imported.lowering.draft import Draft, Value
 from autoshard_cli.readers.imported.lowering.elementwise import cast, stop_gradient
 from autoshard_cli.readers.imported.symbols import Dimensions, Extent, evaluate
 
-CONVERTERS = ARITHMETIC | SHAPES | PRODUCTS | LAYERS
+CONVERTERS = ARITHMETIC | SHAPES | PRODUCTS | LAYERS | RECURRENT | LOSSES
 
 # torch._export.serde.schema.ScalarType
 DTYPES = {

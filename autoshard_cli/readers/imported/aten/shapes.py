@@ -8,9 +8,17 @@ from autoshard_cli.ops.call import require
 from autoshard_cli.readers.imported.aten.node import Out
 from autoshard_cli.readers.imported.converters import Converter, Converters
 from autoshard_cli.readers.imported.lowering import indexing, slices, views
-from autoshard_cli.readers.imported.lowering.constants import arange, full
+from autoshard_cli.readers.imported.lowering.constants import arange, compact, full
 from autoshard_cli.readers.imported.lowering.draft import Value
-from autoshard_cli.readers.imported.lowering.elementwise import Operand, multiply, stop_gradient
+from autoshard_cli.readers.imported.lowering.elementwise import (
+    Operand,
+    add,
+    cast,
+    clamp,
+    multiply,
+    select,
+    stop_gradient,
+)
 from autoshard_cli.readers.imported.lowering.slices import take
 from autoshard_cli.readers.imported.lowering.views import broadcast, reshape, transpose
 
@@ -71,6 +79,8 @@ SHAPES = Converters(
         "unbind": lambda out, x, dim=0: [slices.pick(x, dim, at) for at in range(len(out.results))],
         "cat concat concatenate": lambda out, parts, dim=0: slices.concat(parts, dim),
         "stack": lambda out, parts, dim=0: slices.stack(parts, dim),
+        "hstack": lambda out, parts: slices.concat([views.with_rank(x, 1) for x in parts], min(1, len(out.shape) - 1)),
+        "vstack": lambda out, parts: slices.concat([views.with_rank(x, 2) for x in parts], 0),
         "repeat tile": lambda out, x, counts: views.tile(x, counts),
         "repeat_interleave.self_int": lambda out, x, count, dim=None, output_size=None: views.repeat_each(
             reshape(x, [-1]) if dim is None else x, dim or 0, count
@@ -82,6 +92,9 @@ SHAPES = Converters(
         "constant_pad_nd": lambda out, x, pad, value=0: _pad(out, x, pad, value=value),
         "reflection_pad1d reflection_pad2d reflection_pad3d": lambda out, x, pad: _pad(out, x, pad, "reflect"),
         "replication_pad1d replication_pad2d replication_pad3d": lambda out, x, pad: _pad(out, x, pad, "replicate"),
+        "channel_shuffle": lambda out, x, groups: reshape(
+            views.swap(reshape(x, views.with_extent(x.shape, 1, groups, -1)), 1, 2), out.shape
+        ),
         "pixel_shuffle": _shuffle(False),
         "pixel_unshuffle": _shuffle(True),
         "unfold": lambda out, x, dim, size, step: views.move(
@@ -131,6 +144,24 @@ def _flip(out: Out, x: Value, dims: Sequence[int]) -> Value:
     return x
 
 
+@SHAPES.of("diagonal")
+def _diagonal(out: Out, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
+    planes = views.move(x, [dim1, dim2], [-2, -1])
+    rows, columns = (arange(out.draft, out.shape[-1], max(start, 0)) for start in (-offset, offset))
+    return indexing.index(planes, [*[None] * (x.rank - 2), rows, columns])
+
+
+@SHAPES.of("masked_scatter")
+def _masked_scatter(out: Out, x: Value, mask: Value, source: Value) -> Value:
+    """Whole rows are looked up where the mask is the same all along them, as when images take the place of tokens."""
+    mask = views.with_rank(compact(mask), len(out.shape))
+    width = out.shape[-1] if mask.shape[-1] == 1 and source.size % out.shape[-1] == 0 else 1
+    chosen = broadcast(mask, (*out.shape[:-1], out.shape[-1] // width))
+    counts = views.sparingly("CumSum", cast(reshape(chosen, [-1]), "int64"), axis=0)
+    places = reshape(clamp(add(counts, -1), 0, None), chosen.shape)
+    return select(mask, reshape(indexing.gather(reshape(source, (-1, width)), 0, places), out.shape), x, out.dtype)
+
+
 @SHAPES.of("meshgrid")
 def _meshgrid(out: Out, vectors: Sequence[Value], indexing: str = "ij") -> list[Value]:
     axes = [1, 0, *range(2, len(vectors))] if indexing == "xy" and len(vectors) > 1 else range(len(vectors))
@@ -145,14 +176,3 @@ def _as_strided(out: Out, x: Value, size: Sequence[int], stride: Sequence[int], 
     is_dense = is_dense and x.type != "Transpose"
     require(is_dense and not storage_offset and tuple(size) == x.shape, "only a view of the same shape has a rule")
     return x
-
-
-@SHAPES.of("im2col")
-def _patches(
-    out: Out, x: Value, taps: Sequence[int], dilation: Sequence[int], padding: Sequence[int], stride: Sequence[int]
-) -> Value:
-    x = slices.pad(x, [(0, 0)] * (x.rank - 2) + [(each, each) for each in padding])
-    for at, axis in ((1, x.rank - 1), (0, x.rank - 2)):
-        count = (x.shape[axis] - dilation[at] * (taps[at] - 1) - 1) // stride[at] + 1
-        x = indexing.windows(x, axis, count, taps[at], stride[at], dilation[at])
-    return reshape(views.move(x, [-3, -1], [-4, -3]), out.shape)

@@ -68,6 +68,8 @@ def number(value: Value | Number) -> Number | None:
 def full(draft: Draft, shape: Sequence[int], value: Number, dtype: str) -> Value:
     if 0 in shape:
         return draft.leaf(EMPTY, "", shape, dtype, is_known=True, array=np.zeros(shape, "int64"))
+    if np.isnan(float(value)):  # no attribute may be NaN
+        return _spread(draft.add("Mul", full(draft, [1] * len(shape), np.inf, dtype), scalar=0), shape)
     value = float(value) if is_float(dtype) else bool(value) if dtype == "bool" else int(value)
     return _spread(draft.add("Fill", shape=[1] * len(shape), value=value, dtype=draft.dtype(dtype)), shape)
 

@@ -6,7 +6,16 @@ from math import prod
 from autoshard_cli.ops.call import require
 from autoshard_cli.readers.imported.lowering.constants import arange, compact, elements, emit, full, is_ramp
 from autoshard_cli.readers.imported.lowering.draft import FURTHER_OUTPUT, PARAMETER, Value
-from autoshard_cli.readers.imported.lowering.elementwise import add, binary, cast, multiply, reduce, select, unary
+from autoshard_cli.readers.imported.lowering.elementwise import (
+    add,
+    binary,
+    cast,
+    multiply,
+    reduce,
+    select,
+    softmax,
+    unary,
+)
 from autoshard_cli.readers.imported.lowering.experts import unsorted
 from autoshard_cli.readers.imported.lowering.slices import overwrite, take
 from autoshard_cli.readers.imported.lowering.views import (
@@ -168,8 +177,9 @@ def windows(x: Value, axis: int, count: int, taps: int, stride: int, dilation: i
 
 
 def negative_log_likelihood(
-    scores: Value, labels: Value, weight: Value | None, reduction: str, ignored: int | None, are_logits: bool
-) -> Value:
+    scores: Value, labels: Value, weight: Value | None, reduction: str, ignored: int | None, are_logits: bool,
+    smoothing: float = 0,
+) -> Value:  # fmt: skip
     """The classes lie along dimension 1."""
     if not are_logits and scores.type == "LogSoftmax" and scores.attrs["axis"] == min(1, scores.rank - 1):
         scores, are_logits = scores.inputs[0], True
@@ -178,6 +188,9 @@ def negative_log_likelihood(
         losses = scores.draft.add("SparseSoftmaxCrossEntropyWithLogits", scores, labels, reduction="none")
     else:
         losses = unary("Neg", reshape(gather_elements(scores, -1, reshape(labels, (*labels.shape, 1))), labels.shape))
+    if smoothing:
+        uniform = reduce("ReduceMean", softmax("LogSoftmax", scores, -1), -1, False)
+        losses = add(multiply(losses, 1 - smoothing), multiply(uniform, -smoothing))
     shares = gather(weight, 0, labels) if weight else full(scores.draft, labels.shape, 1, scores.dtype)
     if ignored is not None:
         shares = multiply(shares, cast(binary("NotEqual", labels, ignored), scores.dtype))

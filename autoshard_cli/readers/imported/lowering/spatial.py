@@ -1,15 +1,17 @@
 """Convolutions, pools, resizing and the norms of [batch, channels, ...]."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from autoshard_cli.ops.call import require
-from autoshard_cli.readers.imported.lowering.constants import emit, full, number
+from autoshard_cli.readers.imported.lowering.constants import arange, emit, full, number
 from autoshard_cli.readers.imported.lowering.draft import Value
 from autoshard_cli.readers.imported.lowering.elementwise import add, binary, multiply, reduce, select, unary
+from autoshard_cli.readers.imported.lowering.indexing import put, windows
 from autoshard_cli.readers.imported.lowering.products import einsum
-from autoshard_cli.readers.imported.lowering.views import along, reshape, sparingly, unsqueeze, with_extent
+from autoshard_cli.readers.imported.lowering.slices import pad
+from autoshard_cli.readers.imported.lowering.views import along, move, reshape, sparingly, unsqueeze, with_extent
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,30 @@ def pool_to(type_name: str, x: Value, extents: Sequence[int]) -> Value:
     for axis, extent in zip(axes, extents, strict=True):
         x = sparingly("Resample", x, axis=axis, size=extent, mode="area")
     return x
+
+
+def patches(x: Value, taps: Sequence[int], sliding: Sliding) -> Value:
+    """[..., channels, *space] as [..., channels * taps, windows]."""
+    first = x.rank - len(taps)
+    x = pad(x, [*[(0, 0)] * first, *sliding.margins])
+    for at in reversed(range(len(taps))):
+        stride, dilation = sliding.strides[at], sliding.dilations[at]
+        count = (x.shape[first + at] - dilation * (taps[at] - 1) - 1) // stride + 1
+        x = windows(x, first + at, count, taps[at], stride, dilation)
+    x = move(x, range(first + 1, x.rank, 2), range(first, first + len(taps)))
+    return reshape(x, (*x.shape[: first - 1], x.shape[first - 1] * prod(taps), -1))
+
+
+def sum_patches(x: Value, space: Sequence[int], taps: Sequence[int], sliding: Sliding) -> Value:
+    """The adjoint of `patches`, for an image of the extents `space`."""
+    padded = [extent + sum(margin) for extent, margin in zip(space, sliding.margins, strict=True)]
+    numbered = reshape(arange(x.draft, prod(padded)), (1, *padded))
+    places = reshape(patches(numbered, taps, replace(sliding, margins=[(0, 0)] * len(taps))), [-1])
+    lead = (*x.shape[:-2], x.shape[-2] // prod(taps))
+    blank = full(x.draft, (*lead, prod(padded)), 0, x.dtype)
+    image = put(blank, [*[None] * len(lead), places], reshape(x, (*lead, -1)), True)
+    crops = [(-before, -after) for before, after in sliding.margins]
+    return pad(reshape(image, (*lead, *padded)), [(0, 0)] * len(lead) + crops)
 
 
 def resample(x: Value, axis: int, size: int, mode: str, start: float, step: float, cubic: float = -0.75) -> Value:

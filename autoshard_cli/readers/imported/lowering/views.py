@@ -131,7 +131,16 @@ def _before_attention(x: Value, shape: Shape) -> Value | None:
     return redo(x, [*operands[:3], *map(compact, operands[3:])], x.draft.add("Reshape", x, shape=list(shape)))
 
 
+def _before_join(x: Value, shape: Shape) -> Value | None:
+    """Decompositions stack by joining along an existing dimension, which would tie up the batch if it is that one."""
+    axis, part = x.attrs["axis"], x.inputs[0].shape
+    if shape != with_extent(part, axis, len(x.inputs), part[axis]) or any(each.shape != part for each in x.inputs):
+        return None
+    return sparingly("Concat", *(unsqueeze(each, axis) for each in x.inputs), axis=axis)
+
+
 _RESHAPES = {
+    "Concat": _before_join,
     "BroadcastTo": _before_broadcast,
     "Transpose": _before_transpose,
     "Dense": _before_product,

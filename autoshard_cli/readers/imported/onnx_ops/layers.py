@@ -108,6 +108,9 @@ LAYERS = Converters(
         "Conv": lambda node, x, weight, bias=None: spatial.convolve(
             x, weight, bias, _forward(node, x, weight.shape[2:]), node.get("group", 1)
         ),
+        "Col2Im": lambda node, x, space, taps: spatial.sum_patches(
+            x, node.numbers("image_shape", space), node.numbers("block_shape", taps), _sliding(node, taps.size, None)
+        ),
         "MaxPool": _pool("MaxPool"),
         "AveragePool": _pool("AvgPool"),
         "GlobalMaxPool": lambda node, x: spatial.pool_to("MaxPool", x, [1] * (x.rank - 2)),
