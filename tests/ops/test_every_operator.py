@@ -5,7 +5,8 @@ import pytest
 from autoshard_cli.graph.builder import GraphBuilder
 from autoshard_cli.ops.library import BUILT_IN
 from autoshard_cli.sharding.candidates import every_strategy
-from tests.verify.planning import proved
+from autoshard_cli.verify.run import verify_plan
+from tests.verify.planning import plan_for
 
 
 def alone(definition, example, strategy=None):
@@ -25,6 +26,19 @@ def alone(definition, example, strategy=None):
     return builder.finish(builder.add_op("loss", "Stack", terms)[0], outputs)
 
 
+PLANS = {}
+
+
+def planned(graph, devices):
+    """The planner reads an operator's rule and never its name, so types with equal rules share one plan."""
+    op = graph.ops[0]
+    key = repr(op.rule), tuple(graph.tensors[name].dtype for name in op.inputs), op.strategy, devices
+    if key not in PLANS:
+        PLANS[key] = plan_for(graph, devices)
+    first, *rest = PLANS[key].ops
+    return PLANS[key].model_copy(update={"ops": [first.model_copy(update={"type": op.type}), *rest]})
+
+
 @pytest.mark.parametrize("devices", [4, 6])
 @pytest.mark.parametrize("definition", BUILT_IN.values(), ids=lambda definition: definition.name)
 def test_every_strategy_equals_one_device(definition, devices):
@@ -33,7 +47,9 @@ def test_every_strategy_equals_one_device(definition, devices):
         assert strategies
         for strategy in strategies:
             graph = alone(definition, example, strategy)
-            plan, result = proved(graph, devices)
+            plan = planned(graph, devices)
+            result = verify_plan(graph, plan)
+            assert result.passed, result.divergence
             assert plan.ops[0].strategy == [list(cuts) for cuts in strategy]
             compared = {error.name for error in result.errors}
             assert compared >= {*graph.outputs, *graph.differentiated.intersection(graph.parameters)}
