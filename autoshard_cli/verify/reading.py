@@ -74,10 +74,13 @@ class _Walk:
 
     def _divisor(self) -> int | None:
         loss, reader, objective = self.plan.loss, self.reader, self.graph.objective
-        if loss is None or objective not in self.graph.differentiated:
+        is_inference = loss is None and self.plan.origin.options.phase == "inference"
+        if is_inference or objective not in self.graph.differentiated:
             return None
         planned = self.plan.ops[self.graph.producers[objective][0]]
         reader.op, reader.stage = planned.name, planned.stage
+        if loss is None:
+            raise reader.fault("the plan is for training, but names no loss")
         if (loss.op, loss.tensor) != (planned.name, objective):
             raise reader.fault(f"the plan's loss is {loss.tensor!r} of {loss.op!r}, but the graph's is {objective!r}")
         if loss.divisor < 1:

@@ -230,3 +230,11 @@ def test_the_command_exits_1(tmp_path, edit, code):
     edit(plan)
     saved.write_text(json.dumps(plan))
     assert run(["verify", str(model), "--plan", str(saved)]) == code
+
+
+def test_a_training_plan_cannot_hide_missing_mirrors_by_dropping_its_loss():
+    def edit(plan):
+        plan["loss"], plan["comm"] = None, [step for step in plan["comm"] if step["role"] != "mirror"]
+
+    found = verdict("pinned", edit).divergence
+    assert (found.op, found.reason) == ("total", "the plan is for training, but names no loss")
