@@ -19,9 +19,8 @@ def plain(x: Array) -> Array:
 
 def conform(x: Array, dtype: str) -> Array:
     """`x` in the type that stands for `dtype` in a simulation: float64, int64 or bool."""
-    if is_float(dtype):
-        return x if plain(x).dtype.kind == "f" else plain(x).astype("float64")
-    return plain(x).astype("bool" if dtype == "bool" else "int64")
+    wide = "float64" if is_float(dtype) else "bool" if dtype == "bool" else "int64"
+    return x if hasattr(x, "astype") and x.dtype == wide else plain(x).astype(wide)
 
 
 def spread(x: Array, shape: Shape) -> Array:

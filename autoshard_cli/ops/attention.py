@@ -5,7 +5,7 @@ from autoshard_cli.ops.attributes import COUNT, FLAG, FRACTION, NON_NEGATIVE, NU
 from autoshard_cli.ops.call import Call, require, words
 from autoshard_cli.ops.kernel import Array, Shard, np
 from autoshard_cli.ops.registry import define, on
-from autoshard_cli.ops.rule import INPUTS_AND_OUTPUT, Rule
+from autoshard_cli.ops.rule import INPUTS_AND_OUTPUT, Rule, Saved
 
 _HIDDEN = -1e300  # finite, so that a query that sees no key gives no NaN
 
@@ -68,6 +68,17 @@ def _rotary_kernel(shard: Shard, x: Array) -> Array:
     return np.concatenate([first * cos - second * sin, second * cos + first * sin, x[..., 2 * half :]], axis=3)
 
 
+def _rotate(call: Call) -> Rule:
+    """A rotary embedding that is given its cosines and sines."""
+    saved = Saved(inputs=(0, 1, 2), crosswise=True)
+    return call.rule("... (two! d^), ... (two d), ... (two d) -> ... (two d)", sizes={"two": 2}, saved=saved)
+
+
+def _rotate_kernel(shard: Shard, x: Array, cos: Array, sin: Array) -> Array:
+    half = shard.size("d")
+    return x * cos + np.concatenate([-x[..., half:], x[..., :half]], axis=x.ndim - 1) * sin
+
+
 define(
     "Attention", "attention", _attention, _attention_kernel,
     on("2 12 6 4, 2 2 6 4, 2 2 6 4", causal=True),
@@ -79,3 +90,4 @@ define(
     "RotaryEmbedding", "other", _rotary, _rotary_kernel, on("2 3 12 4"), on("2 2 6 8", fraction=0.5, theta=100),
     theta=POSITIVE(10000.0), fraction=FRACTION(1.0),
 )  # fmt: skip
+define("RotaryPositionEmbedding", "other", _rotate, _rotate_kernel, on("2 3 12 4, 1 12 4, 1 12 4"))

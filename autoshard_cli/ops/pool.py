@@ -1,6 +1,6 @@
-"""Pooling and resizing over [batch, channels, height, width]."""
+"""Pooling over [batch, channels, height, width]."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from autoshard_cli.ops.arrays import Steps, along, conform, positions
@@ -48,39 +48,6 @@ def _avg_pool_kernel(shard: Shard, x: Array) -> Steps:
     return conform(total, shard.rule.dtypes[0])
 
 
-def _resize(name: str, weights: Callable[[Array, int, bool], Array]) -> None:
-    """`weights` maps the outputs' positions in the input to a matrix of outputs by inputs."""
-
-    def rule(call: Call) -> Rule:
-        is_ambiguous = call.attrs["align_corners"] and call.attrs["half_pixel_centers"]
-        require(not is_ambiguous, "align_corners and half_pixel_centers cannot both be true")
-        sizes = dict(zip("hw", per_axis("size", call.attrs["size"], 2), strict=True))
-        return call.rule("n c h_in! w_in! -> n c h! w!", sizes=sizes, dtypes=[call.real_dtype], linear=True)
-
-    def matrix(attrs: Mapping[str, Any], old: int, new: int) -> Array:
-        if attrs["align_corners"]:
-            return weights(np.arange(new) * (old - 1) / max(new - 1, 1), old, True)
-        shift = 0.5 * attrs["half_pixel_centers"]
-        return weights((np.arange(new) + shift) * old / new - shift, old, attrs["half_pixel_centers"])
-
-    def kernel(shard: Shard, x: Array) -> Array:
-        rows, columns = (matrix(shard.attrs, x.shape[axis], shard.output_shape[axis]) for axis in (2, 3))
-        return np.matmul(rows, np.matmul(x, columns.T))
-
-    examples = on("4 6 3 2", size=[5, 4]), on("2 6 4 4", size=3, align_corners=True)
-    define(
-        name, "pool", rule, kernel, *examples, size=COUNTS, align_corners=FLAG(False), half_pixel_centers=FLAG(False)
-    )
-
-
-def _linear(points: Array, extent: int, _: bool) -> Array:
-    return np.maximum(0, 1 - np.abs(np.clip(points, 0, extent - 1)[:, None] - np.arange(extent)))
-
-
-def _nearest(points: Array, extent: int, rounds: bool) -> Array:
-    return 1.0 * (np.minimum(np.floor(points + 0.5 * rounds), extent - 1)[:, None] == np.arange(extent))
-
-
 _KINDS = {
     "kernel_size": COUNTS(1), "strides": COUNTS(1), "pad_mode": choice("valid", "same", "pad"), "pad": NATURALS(0),
     "ceil_mode": FLAG(False), "data_format": choice("NCHW"),
@@ -97,5 +64,3 @@ define(
     "AvgPool", "pool", lambda call: _pool(call, INPUTS), _avg_pool_kernel, *_EXAMPLES,
     count_include_pad=FLAG(False), **_KINDS,
 )  # fmt: skip
-_resize("ResizeBilinear", _linear)
-_resize("ResizeNearestNeighbor", _nearest)

@@ -1,10 +1,10 @@
-"""Operators that write rows to the places that indices name."""
+"""Operators that write rows or elements to the places that indices name."""
 
 from math import prod
 
 from autoshard_cli.ops.arrays import Steps, along, conform, plain, positions, select
-from autoshard_cli.ops.attributes import COUNT, FLAG
-from autoshard_cli.ops.call import Call, Talk, names, words
+from autoshard_cli.ops.attributes import COUNT, FLAG, INTEGER, choice
+from autoshard_cli.ops.call import Call, Talk, changed, names, require, words
 from autoshard_cli.ops.kernel import Array, Shard, Share, np
 from autoshard_cli.ops.registry import define, on
 from autoshard_cli.ops.rule import INPUTS_AND_OUTPUT, Rule, Saved
@@ -61,6 +61,27 @@ def _scatter_update_kernel(shard: Shard, table: Array, indices: Array, updates: 
     return conform(select(along(last >= 0, 0, table.ndim), written, table), shard.rule.dtypes[0])
 
 
+def _scatter_elements(call: Call) -> Rule:
+    call.require_indices(1)
+    require(len(call.shapes[1]) == call.rank, "the indices need the table's rank")
+    dims, axis = names(call.rank), [call.axis(call.attrs["axis"])]
+    table, updates = words(changed(dims, axis, "v^")), words(changed(dims, axis, "i^"))
+    return call.rule(f"{table}, {updates}, {updates} -> {table}", dtypes=call.dtypes[:1], saved=Saved(inputs=(1,)))
+
+
+def _scatter_elements_kernel(shard: Shard, table: Array, indices: Array, updates: Array) -> Array:
+    """Where an index repeats, the last update holds unless they are added."""
+    axis = shard.attrs["axis"]
+    table, indices, updates = (np.swapaxes(each, axis, -1) for each in (table, plain(indices), updates))
+    hits = (indices % shard.size("v"))[..., None] == np.arange(shard.size("v"))
+    adds = shard.attrs["reduction"] == "add"
+    if not adds:
+        hits = hits & (np.cumsum(hits, axis=-2) == np.sum(hits, axis=-2, keepdims=True))
+    written = np.sum(select(hits, np.expand_dims(updates, -1), 0), axis=table.ndim - 1)
+    result = table + written if adds else select(np.any(hits, axis=-2), written, table)
+    return conform(np.swapaxes(result, axis, -1), shard.rule.dtypes[0])
+
+
 _EXAMPLES = on("12 2, 12:int32", num_segments=6), on("2 3 4, 2 3:int32", num_segments=4)
 
 define("UnsortedSegmentSum", "gather", lambda call: _segments(call, None), _sum_kernel, *_EXAMPLES, num_segments=COUNT)
@@ -69,3 +90,8 @@ _extreme("UnsortedSegmentMin", "min", float("inf"))
 define(
     "ScatterUpdate", "gather", _scatter_update, _scatter_update_kernel, on("12 4, 5:int32, 5 4"), use_locking=FLAG(True)
 )
+define(
+    "TensorScatterElements", "gather", _scatter_elements, _scatter_elements_kernel,
+    on("12 4, 12 3:int32, 12 3", axis=1), on("3 6, 4 6:int32, 4 6", reduction="add"),
+    axis=INTEGER(0), reduction=choice("none", "add"),
+)  # fmt: skip

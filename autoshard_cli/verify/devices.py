@@ -8,12 +8,13 @@ from autograd.extend import defvjp, defvjp_argnum, primitive
 from autograd.tracer import getval
 
 from autoshard_cli.graph.model import Op
+from autoshard_cli.ops.arrays import conform
 from autoshard_cli.ops.kernel import Array, Shard, Share
 from autoshard_cli.ops.rule import Exchange
 from autoshard_cli.ops.slicing import pad
 from autoshard_cli.verify.lanes import apply, apply_all, coordinates, shifted, total
 from autoshard_cli.verify.program import Move, Moves, Task, count
-from autoshard_cli.verify.reference import kernel_of, seed_of, widened
+from autoshard_cli.verify.reference import kernel_of, seed_of
 
 # np.stack would cost quadratic time in backward.
 _stack = primitive(lambda *slices: np.array(slices))
@@ -44,7 +45,7 @@ def _start(op: Op, shard: Shard, inputs: Sequence[Array]) -> Generator[Share, Ar
     result = kernel_of(op)(shard, *inputs)
     if isinstance(result, Generator):
         result = yield from result
-    return tuple(map(widened, result if isinstance(result, tuple) else (result,), op.rule.dtypes))
+    return tuple(map(conform, result if isinstance(result, tuple) else (result,), op.rule.dtypes))
 
 
 def _resume(kernel: Generator[Share, Array, tuple[Array, ...]], answer: Array) -> Any:

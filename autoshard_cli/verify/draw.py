@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy
 
 from autoshard_cli.graph.model import Graph, Op
+from autoshard_cli.ops.arrays import conform
 from autoshard_cli.ops.dtypes import is_float
 from autoshard_cli.ops.kernel import Array, Kernel, Shard, np
 from autoshard_cli.verify.calculus import linearise, slots_among
-from autoshard_cli.verify.reference import kernel_of, run_op, widened
+from autoshard_cli.verify.reference import kernel_of, run_op
 
 HUGE = 1e6
 _TINY = 1e-7
@@ -70,7 +71,7 @@ class _Drawer:
             gain = name in self.graph.parameters and len(tensor.shape) < 2
             return self.random.uniform(0.7, 1.3, tensor.shape) if gain else self.random.normal(size=tensor.shape)
         if tensor.dtype == "bool" or not self._is_index(name):
-            return widened(numpy.asarray(self.random.random(tensor.shape) < 0.7), tensor.dtype)
+            return conform(self.random.random(tensor.shape) < 0.7, tensor.dtype)
         return self.random.integers(self.index_range, size=tensor.shape)
 
     def _is_index(self, name: str) -> bool:

@@ -7,7 +7,7 @@ from zlib import crc32
 import numpy
 
 from autoshard_cli.graph.model import Graph, Op
-from autoshard_cli.ops.dtypes import is_float
+from autoshard_cli.ops.arrays import conform
 from autoshard_cli.ops.kernel import Array, Kernel
 from autoshard_cli.ops.whole import run_whole
 from autoshard_cli.verify.stand_in import stand_in
@@ -15,7 +15,7 @@ from autoshard_cli.verify.stand_in import stand_in
 
 def run_unsharded(graph: Graph, values: Mapping[str, Array]) -> dict[str, Array]:
     """Every tensor, from the inputs and parameters. Floats are float64. An operator with no kernel gets a stand-in."""
-    known = {name: widened(numpy.asarray(value), graph.tensors[name].dtype) for name, value in values.items()}
+    known = {name: conform(value, graph.tensors[name].dtype) for name, value in values.items()}
     with numpy.errstate(all="ignore"):
         for op in graph.ops:
             known.update(zip(op.outputs, run_op(op, [known[name] for name in op.inputs]), strict=True))
@@ -25,7 +25,7 @@ def run_unsharded(graph: Graph, values: Mapping[str, Array]) -> dict[str, Array]
 def run_op(op: Op, inputs: Sequence[Array]) -> tuple[Array, ...]:
     """One operator's outputs. It may be differentiated with autograd."""
     outputs = run_whole(replace(op.definition, kernel=kernel_of(op)), op.rule, op.attrs, inputs, seed_of(op))
-    return tuple(map(widened, outputs, op.rule.dtypes))
+    return tuple(map(conform, outputs, op.rule.dtypes))
 
 
 def kernel_of(op: Op) -> Kernel:
@@ -34,11 +34,3 @@ def kernel_of(op: Op) -> Kernel:
 
 def seed_of(op: Op) -> int:
     return crc32(op.name.encode())
-
-
-def widened(value: Array, dtype: str) -> Array:
-    """The value in the widest type of its kind."""
-    wide = "float64" if is_float(dtype) else "bool" if dtype == "bool" else "int64"
-    if not hasattr(value, "astype"):
-        return numpy.asarray(value, wide)
-    return value if value.dtype == wide else value.astype(wide)
