@@ -1,7 +1,7 @@
 """The failures that a user can cause, and where in a file they lie."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 
@@ -13,6 +13,14 @@ class Location:
 
     def __str__(self) -> str:
         return ":".join(str(part) for part in (self.file, self.line, self.column) if part is not None)
+
+
+Where = Location | Callable[[], Location] | None
+"""A place, or how to find it when it is needed, which in a large file is seldom and slow."""
+
+
+def locate(where: Where) -> Location | None:
+    return where() if callable(where) else where
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,9 +37,9 @@ class Problem:
 class InputError(Exception):
     """Bad input or usage: exit code 2."""
 
-    def __init__(self, cause: str, fix: str | None = None, where: Location | None = None) -> None:
+    def __init__(self, cause: str, fix: str | None = None, where: Where = None) -> None:
         super().__init__(cause)
-        self.problems: tuple[Problem, ...] = (Problem(cause, fix, where),)
+        self.problems: tuple[Problem, ...] = (Problem(cause, fix, locate(where)),)
 
     @classmethod
     def of(cls, problems: Iterable[Problem]) -> "InputError":
@@ -41,9 +49,9 @@ class InputError(Exception):
         error.problems = found
         return error
 
-    def within(self, subject: str, where: Location | None) -> "InputError":
+    def within(self, subject: str, where: Where) -> "InputError":
         """The same problems, said of `subject` and placed at `where` unless they have a place."""
-        return self.of(Problem(f"{subject}: {p.cause}", p.fix, p.where or where) for p in self.problems)
+        return self.of(Problem(f"{subject}: {p.cause}", p.fix, p.where or locate(where)) for p in self.problems)
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.problems))

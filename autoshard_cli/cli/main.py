@@ -95,10 +95,10 @@ def _fail(message: str, code: int) -> int:
 
 
 def main() -> None:
-    # Start-up time: no BLAS threads for small arrays, no scan for plug-ins, and few collections of live graphs.
+    # Start-up time: no BLAS threads for small arrays, no scan for plug-ins, and no collection of live graphs.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
-    gc.set_threshold(400_000, 20, 100)
+    gc.disable()
     # Opened anew, since under PYTHONUNBUFFERED a write that a full disk cuts short passes silently. A stream that the
     # shell closed is None; one that reads nothing and refuses writes takes its place.
     closed = os.open(os.devnull, os.O_RDONLY)

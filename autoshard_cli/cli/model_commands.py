@@ -1,5 +1,6 @@
 """The commands that take MODEL. Each imports what it needs when it runs, which keeps `--help` quick."""
 
+import gc
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -61,6 +62,7 @@ def verify(flags: Planning) -> None:
 
     job, destination = start(flags)
     found = search(job, as_written=True)
+    gc.enable()  # a simulation leaves large arrays in cycles
     with progress_bar("Verifying"):
         result = verify_plan(job.graph, found)
     destination.show({"format_version": 1, **vars(result)}, lambda: verification_report(found, result))

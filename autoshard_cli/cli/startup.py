@@ -1,5 +1,6 @@
 """From flags to a job, and from a job to a plan."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import TypeVar
@@ -55,6 +56,7 @@ def scale(job: Job) -> list[Point]:
     read_topology(job.request.topology, counts[-1])
     points, refusals = [], []
     for count in counts:
+        gc.collect()  # the last search's tables
         try:
             points.append(Point.of(search(replace(job, request=replace(job.request, devices=(count,))))))
         except NoPlanFitsError as error:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -26,8 +26,7 @@ class Policy:
     regather_shards: bool = False  # an optimizer-sharded parameter is gathered again for backward
 
 
-@dataclass(frozen=True, eq=False)
-class Edge:
+class Edge(NamedTuple):
     """The distinct moves of one use of a tensor."""
 
     use: Use

@@ -16,7 +16,7 @@ from autoshard_cli.sharding.site import Stored, Use
 _CACHED = 8192
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Table:
     values: Floats  # [entry, channel]
     index: Ints  # the entry of each choice, or of each pair of choices

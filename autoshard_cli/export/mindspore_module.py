@@ -3,7 +3,7 @@
 from math import prod
 from typing import Any
 
-from autoshard_cli.errors import InputError, Problem
+from autoshard_cli.errors import InputError, Problem, locate
 from autoshard_cli.export.features import SEARCH_AGAIN
 from autoshard_cli.export.placements import placement_of, plainest
 from autoshard_cli.export.source import render
@@ -94,7 +94,7 @@ def _refuse_layouts(graph: Graph, plan: Plan) -> None:
         if not planned.constant and (case := _objection(planned, site, plan.devices)):
             fix = "Change its strategy." if planned.pinned else SEARCH_AGAIN
             cases.setdefault(
-                case, Problem(f"--to mindspore cannot express operator {op.name!r}: {case}", fix, op.where)
+                case, Problem(f"--to mindspore cannot express operator {op.name!r}: {case}", fix, locate(op.where))
             )
     for step in plan.comm:
         if step.role == "redistribution" and step.tensor in graph.parameters:

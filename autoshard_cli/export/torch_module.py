@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from autoshard_cli.errors import InputError, Problem
+from autoshard_cli.errors import InputError, Problem, locate
 from autoshard_cli.export.grid import Cuts, Grid, Move, pairs_of
 from autoshard_cli.export.source import Call, call, kernel_table, needed_kernels, render
 from autoshard_cli.export.torch_attributes import attributes
@@ -30,7 +30,7 @@ def _refuse_operators(graph: Graph) -> None:
     lacking = {op.type: op for op in reversed(graph.ops) if op.type not in known or op.definition.declaration}
     fix = "Write it with the operators that `autoshard ops` lists, or export --to jax, where the code stays yours."
     problems = [
-        Problem(f"--to torch has no kernel for operator {op.name!r}, of type {op.type!r}", fix, op.where)
+        Problem(f"--to torch has no kernel for operator {op.name!r}, of type {op.type!r}", fix, locate(op.where))
         for op in reversed(lacking.values())
     ]
     if narrow := [name for name, tensor in graph.tensors.items() if tensor.dtype == "float8"]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from autoshard_cli.errors import InputError, Location, did_you_mean
+from autoshard_cli.errors import InputError, Where, did_you_mean
 from autoshard_cli.graph.model import Graph, Op, Parameter, Strategy, Tensor
 from autoshard_cli.ops.dtypes import is_float
 from autoshard_cli.ops.library import apply, lookup
@@ -50,7 +50,7 @@ class GraphBuilder:
         *,
         strategy: Strategy | None = None,
         stage: int | None = None,
-        where: Location | None = None,
+        where: Where = None,
         dim_names: DimNames = (),
     ) -> tuple[str, ...]:
         """Append an operator whose inputs exist, and return its outputs. `dim_names` names the first one's."""

@@ -53,6 +53,8 @@ def _longest_repeat(signature: NDArray[np.int64], weighted: NDArray[np.int64]) -
     pairs = (order[2:] - order[:-2])[signature[order[2:]] == signature[order[:-2]]]
     best, most = None, 0
     for period in sorted(gap for gap, _ in Counter([*gaps.tolist(), *pairs.tolist()]).most_common(_PERIODS_TRIED)):
+        if 2 * period > len(signature):
+            break
         breaks = np.flatnonzero(np.concatenate([[True], signature[period:] != signature[:-period], [True]]))
         longest = int(np.diff(breaks).argmax())
         begin, matched = int(breaks[longest]), int(breaks[longest + 1] - breaks[longest] - 1)

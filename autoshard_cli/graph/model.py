@@ -6,7 +6,7 @@ from functools import cached_property
 from math import prod
 from typing import Any
 
-from autoshard_cli.errors import Location
+from autoshard_cli.errors import Where
 from autoshard_cli.ops.dtypes import WIDTHS, is_float
 from autoshard_cli.ops.registry import Definition
 from autoshard_cli.ops.rule import Rule, Shape
@@ -47,7 +47,7 @@ class Op:
     attrs: Mapping[str, Any]  # with defaults filled in
     strategy: Strategy | None = None
     stage: int | None = None
-    where: Location | None = None
+    where: Where = None
 
     @property
     def type(self) -> str:

@@ -4,14 +4,21 @@ Axes are counted from the right of a device matrix. Ranks are row-major coordina
 stage: stages are equal, contiguous blocks of ranks.
 """
 
+from functools import lru_cache
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from autoshard_cli.plan.options import Options, Recipe
 
-Figure = Annotated[float, Field(allow_inf_nan=False), AfterValidator(lambda figure: figure and float(f"{figure:.12g}"))]
-"""Rounded, because the last digits of a sum depend on its order, and a committed plan should not."""
+
+@lru_cache(maxsize=4096)
+def _rounded(figure: float) -> float:
+    """The last digits of a sum depend on its order, and a committed plan should not."""
+    return float(f"{figure:.12g}")
+
+
+Figure = Annotated[float, Field(allow_inf_nan=False), AfterValidator(_rounded)]
 
 Map = list[int | list[int]]
 """For each dimension: -1 if uncut, else the axis that cuts it, or several axes, major first."""

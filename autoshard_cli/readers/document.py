@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from autoshard_cli.errors import InputError, Location, Problem, did_you_mean
+from autoshard_cli.errors import InputError, Location, Problem, Where, did_you_mean, locate
 from autoshard_cli.readers import limits
 from autoshard_cli.readers.complaints import Complaint, Steps, complaints
 from autoshard_cli.readers.limits import FileLimits
@@ -59,13 +59,13 @@ class Document:
         place = self._place(steps, False)
         return place[2] if place and isinstance(place[2], str) else None
 
-    def report(self, cause: str, fix: str | None, where: Location | None) -> None:
-        if (problem := Problem(cause, fix, where)) not in self.problems:
+    def report(self, cause: str, fix: str | None, where: Where) -> None:
+        if (problem := Problem(cause, fix, locate(where))) not in self.problems:
             self.problems.append(problem)
         if len(self.problems) >= limits.PROBLEMS:
             self.raise_problems()
 
-    def report_error(self, error: InputError, where: Location | None, subject: str = "") -> None:
+    def report_error(self, error: InputError, where: Where, subject: str = "") -> None:
         for problem in error.problems:
             self.report(
                 f"{subject}: {problem.cause}" if subject else problem.cause, problem.fix, problem.where or where

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
-from autoshard_cli.errors import InputError, Location, did_you_mean
+from autoshard_cli.errors import InputError, Where, did_you_mean
 from autoshard_cli.graph.builder import DimNames
 from autoshard_cli.graph.model import Parameter, Strategy
 from autoshard_cli.ops.attributes import DTYPE, DTYPES, FLAG, TEXT
@@ -42,7 +43,7 @@ class Source:
 class CheckedStep:
     step: Step
     at: Steps
-    where: Location
+    where: Where
     broken: bool = False  # its fault is reported, so it and what depends on it are passed over
     attrs: Mapping[str, Any] = field(default_factory=dict)
     strategy: Strategy | None = None
@@ -147,7 +148,7 @@ class ScopeChecker:
         return names if any(names) else ()
 
     def _step(self, step: Step, at: Steps) -> CheckedStep:
-        checked = CheckedStep(step, at, self.document.where(*at))
+        checked = CheckedStep(step, at, partial(self.document.where, *at))
         subject = f"operator {step.name!r}"
         if (step.type is None) == (step.block is None):
             self.document.report(f"{subject} needs either a 'type' or a 'block'", None, checked.where)

@@ -1,8 +1,10 @@
 """What a report says, apart from how a terminal, Markdown or HTML shows it. All strings are plain text."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,23 @@ class Bar:
 Cell = str | Toned | Bar
 
 
+class Rows:
+    """One row for each item, made only if it is shown."""
+
+    def __init__(self, row: Callable[[Item], Sequence[Cell]], items: Iterable[Item]) -> None:
+        self._row, self._items = row, list(items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __getitem__(self, some: slice) -> list[Sequence[Cell]]:
+        return list(map(self._row, self._items[some]))
+
+
 @dataclass(frozen=True)
 class Table:
     headings: Sequence[str]  # one that starts with ">" heads a column of figures, aligned on the right
-    rows: Sequence[Sequence[Cell]]
+    rows: Sequence[Sequence[Cell]] | Rows
     spare: Sequence[str] = ()  # headings that a narrow terminal leaves out, in this order
 
     def shown(self, most_rows: int, without: Sequence[str] = ()) -> "Shown":

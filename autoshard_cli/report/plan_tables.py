@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from autoshard_cli.plan.schema import Plan, PlannedOp, Step
+from autoshard_cli.plan.schema import Plan, PlannedOp, PlannedParameter, Step
 from autoshard_cli.report import figures
-from autoshard_cli.report.document import Bar, Block, Cell, Report, Section, Table, Toned
+from autoshard_cli.report.document import Bar, Block, Cell, Report, Rows, Section, Table, Toned
 from autoshard_cli.report.figures import counted, duration, percent, size
 from autoshard_cli.report.folding import (
     fold,
@@ -99,16 +99,16 @@ def cuts_with_remarks(ops: Sequence[PlannedOp]) -> str:
 
 
 def strategies(plan: Plan) -> Section:
-    rows = [
-        [
+    def row(ops: Sequence[PlannedOp]) -> list[str]:
+        return [
             folded_name([op.name for op in ops]),
             ops[0].type,
             figures.runs(op.stage for op in ops) if plan.schedule.stages > 1 else "",
             figures.strategy(ops[0].strategy),
             cuts_with_remarks(ops),
         ]
-        for ops in fold_ops(op for op in plan.ops if not op.constant)
-    ]
+
+    rows = Rows(row, fold_ops(op for op in plan.ops if not op.constant))
     blocks: list[Block] = [Table(["Operator", "Type", "Stage", "Strategy", "Cuts"], rows, ["Type", "Strategy"])]
     if constants := [op.name for op in plan.ops if op.constant]:
         text = f"Every device computes {counted(len(constants), 'constant')} whole: {figures.names(constants, 3)}."
@@ -117,14 +117,15 @@ def strategies(plan: Plan) -> Section:
 
 
 def parameters(plan: Plan) -> Section:
-    rows = []
-    for group in fold_parameters(plan):
+    def row(group: Sequence[PlannedParameter]) -> list[str]:
         first = group[0]
         stored = f"ZeRO {first.zero}" if first.zero else "" if first.trainable else "frozen"
         if first.shard_size:
             stored = f"{figures.product(first.stored_slice)}: {first.shard_size} shards, step {first.shard_step}"
         shapes = [figures.product(first.shape), figures.product(first.slice)]
-        rows.append([folded_name([each.name for each in group]), *shapes, stored, size(first.memory_bytes)])
+        return [folded_name([each.name for each in group]), *shapes, stored, size(first.memory_bytes)]
+
+    rows = Rows(row, fold_parameters(plan))
     table = Table(["Parameter", "Shape", "Slice", "Stored", ">Memory each"], rows, ["Shape"])
     return Section("Parameters", [table] if rows else [])
 
@@ -146,8 +147,8 @@ def members(plan: Plan, step: Step) -> str:
 
 
 def step_table(plan: Plan, folded: Iterable[Sequence[Step]]) -> Table:
-    rows = [
-        [
+    def row(steps: Sequence[Step]) -> list[str]:
+        return [
             subject(steps),
             _ROLES.get(steps[0].role, steps[0].role),
             collective(steps[0]),
@@ -155,8 +156,8 @@ def step_table(plan: Plan, folded: Iterable[Sequence[Step]]) -> Table:
             duration(max(step.seconds for step in steps)) if steps[0].seconds else "",
             members(plan, steps[0]),
         ]
-        for steps in folded
-    ]
+
+    rows = Rows(row, folded)
     return Table(["Tensor", "Role", "Step", ">Size", ">Time", "Ranks"], rows, ["Role", ">Time"])
 
 

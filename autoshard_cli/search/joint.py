@@ -8,7 +8,7 @@ import heapq
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
 from typing import NamedTuple
 
@@ -62,7 +62,6 @@ class JointSearch:
     def __init__(self, bench: Workbench, progress: Progress | None = None) -> None:
         self.bench = bench
         self._progress = progress
-        self._shortfalls = Shortfalls(bench)
         self._queue: list[tuple[float, int, Callable[[float], object]]] = []
         self._numbers = count()
         self._goal = Goal(np.inf, 0)
@@ -83,7 +82,6 @@ class JointSearch:
                 break
             bound, _, task = heapq.heappop(self._queue)
             task(bound)
-            goal.work, self._shortfalls.work = goal.work + self._shortfalls.work, 0
             if self._progress:
                 self._progress(min(goal.work, budget), budget)
         least = min(self._floor, self._queue[0][0] if self._queue else np.inf)
@@ -105,6 +103,13 @@ class JointSearch:
                     best = found[0]
         assert best is not None
         return best
+
+    @cached_property
+    def _shortfalls(self) -> Shortfalls:
+        return Shortfalls(self.bench, self._bill)
+
+    def _bill(self, work: int) -> None:
+        self._goal.work += work
 
     def _push(self, bound: float, task: Callable[[float], object]) -> None:
         if bound < np.inf:
@@ -131,14 +136,19 @@ class JointSearch:
             self._push(max(bound, ideal.seconds), partial(self._spread, pacing, rest, ideal))
 
     def _spread(self, pacing: Pacing, ladder: Sequence[Amount], ideal: Outcome, bound: float) -> None:
-        weights = self.bench.ledger(pacing.partition, ladder[0]).time_weights(pacing.passes, ideal.focus)
-        weighing = self._shortfalls.weighing(weights, self.bench.ideal(self._stage_devices(pacing), pacing.passes))
+        weighing = None
         for space in pacing.spaces:
             task = Task(pacing, space, ladder, ideal)
             if isinstance(space, Mesh) and not self.bench.pins and Role.FREE not in space.roles:
+                weighing = weighing or self._weighing(task)
                 self._relax(task, space, weighing, None, -np.inf)
             else:
                 self._push(bound, partial(self._solve, task))
+
+    def _weighing(self, task: Task) -> Weighing:
+        pacing = task.pacing
+        weights = self.bench.ledger(pacing.partition, task.ladder[0]).time_weights(pacing.passes, task.near.focus)
+        return self._shortfalls.weighing(weights, self.bench.ideal(self._stage_devices(pacing), pacing.passes))
 
     def _relax(self, task: Task, mesh: Mesh, weighing: Weighing, parameters: float | None, bound: float) -> None:
         """Each time that the task heads the queue, it gets the next cheapest bound."""

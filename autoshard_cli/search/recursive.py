@@ -108,9 +108,10 @@ class Recursion:
             node.latest = None
         for node in sorted(self.nodes.values(), key=weight)[::-1]:
             costs = {}
+            links = [link for link in node.links if link[0].latest is not None and node.site.rule.work]
+            decided = [(other.latest, pairs, _local_elements(node.site, node.cuts, at)) for other, pairs, at in links]
             for factor, (own, _) in self._options(node.site, node.cuts, prime).items():
-                unlike = [port for other, pairs, port in node.links if other.latest not in (None, pairs.get(factor))]
-                moved = sum(_local_elements(node.site, node.cuts, port) for port in unlike) / 4
+                moved = sum([size for latest, pairs, size in decided if latest != pairs.get(factor)]) / 4
                 costs[factor] = own + moved if node.site.rule.work else 0.0
             if costs:
                 node.latest = min(costs, key=costs.__getitem__)

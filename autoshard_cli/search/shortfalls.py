@@ -4,6 +4,8 @@ What happens inside a replica is the same under many schedules, so it is solved 
 the number of replicas, but little on their neighbours, so it is bounded term by term.
 """
 
+from collections.abc import Callable
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ from autoshard_cli.sharding.layout import Floats
 from autoshard_cli.sharding.mesh import Mesh, Space
 from autoshard_cli.sharding.site import Site, Stored
 
+_SMALL = 8  # devices in a replica that is seldom so slow that a rough bound rules it out
 _NOTABLE = 0.1  # the share of all parameters that is worth a table
 
 
@@ -28,9 +31,9 @@ class Weighing(NamedTuple):
 
 
 class Shortfalls:
-    def __init__(self, bench: Workbench) -> None:
+    def __init__(self, bench: Workbench, bill: Callable[[int], None]) -> None:
         self.bench = bench
-        self.work = 0
+        self._bill = bill
         skeleton = bench.skeleton
         occurrences = np.bincount(skeleton.occurrences[0])
         bound = [isinstance(subject, Site) and not subject.unbound for subject in skeleton.variables]
@@ -58,10 +61,11 @@ class Shortfalls:
         solved = self._seconds.setdefault(replica, {})
         if passes in solved:
             return False
-        fresh = passes if solved or replica.loosened() in self._seconds.keys() - {replica} else 1
+        bounded = solved or replica.loosened() in self._seconds.keys() - {replica}
+        fresh = passes if bounded or prod(replica.matrix) <= _SMALL else 1
         answer = self.bench.alone(replica, fresh).solve(self._weights, cutoff=-np.inf)
         solved[fresh] = answer.bound * fresh
-        self.work += answer.work
+        self._bill(answer.work)
         return True
 
     def of_parameters(self, weighing: Weighing, space: Space, passes: int) -> float:
@@ -71,7 +75,7 @@ class Shortfalls:
             assert isinstance(stored, Stored)
             table = self.bench.tabulator.parameter(stored, space.candidates(stored.site, passes))
             total += table.values.dot(weighing.weights[term]).min() - weighing.ideal[term].dot(weighing.weights[term])
-        self.work += TABLE_WORK * len(self._notable)
+        self._bill(TABLE_WORK * len(self._notable))
         return max(0.0, total)
 
 

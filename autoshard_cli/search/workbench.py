@@ -9,7 +9,7 @@ import numpy as np
 
 from autoshard_cli.cost.channels import LAUNCH, PASS, STATIC, Channel
 from autoshard_cli.cost.tables import Tabulator
-from autoshard_cli.errors import InputError, Location
+from autoshard_cli.errors import InputError, Where
 from autoshard_cli.search.approximation import thinned
 from autoshard_cli.search.ledger import Ledger, Outcome
 from autoshard_cli.search.pipeline import Partition
@@ -26,7 +26,7 @@ from autoshard_cli.sharding.site import Site, Use
 
 class Pin(NamedTuple):
     subject: str
-    where: Location | None
+    where: Where
     repeat_left: bool
 
 

@@ -16,7 +16,7 @@ from autoshard_cli.sharding.placement import REPEAT, Finish, Placement, in_fixed
 from autoshard_cli.sharding.site import Site
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Family:
     """Placements on one device matrix."""
 

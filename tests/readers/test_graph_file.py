@@ -5,6 +5,7 @@ import sys
 import pytest
 import yaml
 
+from autoshard_cli.errors import locate
 from autoshard_cli.graph.model import Parameter
 from autoshard_cli.readers.model import read_model
 from tests.readers.helpers import ROOT, contents, graph_of, refusal
@@ -45,7 +46,7 @@ def test_blocks_expand_in_order():
     assert (graph.parameter_count, graph.forward_flops) == (16_793_600, 2_149_580_800)
     assert (graph.loss, graph.outputs) == ("total", ("logits",))
     assert graph.tensors["layers.1.act"].dim_names == ("batch", "ffn")
-    assert str(graph.ops[3].where) == "g.yaml:13:9"
+    assert str(locate(graph.ops[3].where)) == "g.yaml:13:9"
 
 
 def test_overrides_reach_derived_dimensions_and_stated_types():
