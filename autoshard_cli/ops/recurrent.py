@@ -15,7 +15,7 @@ def _recurrent(call: Call) -> Rule:
     states = ", b h" * (2 if call.attrs["cell"] == "lstm" else 1)
     require(call.shapes[1][1:] == call.shapes[3][1:], "the weight must have a column for each feature of the state")
     return call.rule(
-        f"t^ b (gates! h!), (gates h) k!, (gates h){states} -> t b h{states}",
+        f"t^ b (gates! h^), (gates h) k^, (gates h){states} -> t b h{states}",
         sizes={"gates": _GATES[call.attrs["cell"]]},
         flops=2,
         saved=INPUTS_AND_OUTPUT,
@@ -24,11 +24,12 @@ def _recurrent(call: Call) -> Rule:
 
 def _recurrent_kernel(shard: Shard, x: Array, weight: Array, bias: Array, h: Array, c: Array = None) -> Array:
     cell, width, order = shard.attrs["cell"], shard.size("h"), -1 if shard.attrs["reverse"] else 1
+    fed_back = np.arange(shard.size("k")) % width  # all of the state, but a twin may shrink k and h unequally
     outputs = []
     for step in range(x.shape[0])[::order]:
         given, kept = (
             [each[:, at : at + width] for at in range(0, each.shape[1], width)]
-            for each in (x[step], np.dot(h, weight.T) + bias)
+            for each in (x[step], np.dot(h[:, fed_back], weight.T) + bias)
         )
         gates = [a + b for a, b in zip(given, kept, strict=True)]
         if cell == "lstm":

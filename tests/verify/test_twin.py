@@ -44,6 +44,20 @@ ops: [{name: conv, type: Conv1D, inputs: [x, w], attrs: {pad_mode: same}, strate
     assert twin_shapes(graph, proved(graph, 4)[0])["x"] == [4, 4, 4 * 7]
 
 
+def test_a_recurrent_layer_shrinks_and_still_needs_its_mirror():
+    graph = graph_of("""
+inputs: {x: {shape: [64, 256, 512]}, h: {shape: [256, 4096]}}
+parameters: {u: {shape: [16384, 512]}, w: {shape: [16384, 4096]}, b: {shape: [16384]}}
+ops:
+  - {name: gates, type: Dense, inputs: [x, u], strategy: [[1, 1, 1], [8, 1]]}
+  - {name: lstm, type: Recurrent, inputs: [gates, w, b, h, h], strategy: [[1, 8, 1], [1, 1], [1], [8, 1], [8, 1]]}
+""")
+    plan, _ = proved(graph, 8)
+    assert twin_shapes(graph, plan)["w"] == [16, 4]
+    unmirrored = edited(plan, lambda p: p.update(comm=[step for step in p["comm"] if step["tensor"] != "w"]))
+    assert "the gradient of 'w'" in verify_plan(graph, unmirrored).divergence.reason
+
+
 def test_an_operator_that_cannot_shrink_gives_up_its_other_factors_as_a_last_resort():
     graph = graph_of("""
 parameters: {q: {shape: [8, 32, 129, 64]}}
