@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from autoshard_cli.graph.model import Graph
 
 _PERIODS_TRIED = 48
+_CHANCE = 1000  # where the longest repeat is under one part in this many, it is there by chance
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def _longest_repeat(signature: NDArray[np.int64], weighted: NDArray[np.int64]) -
     order = np.argsort(signature, kind="stable")
     gaps = np.diff(order)[np.diff(signature[order]) == 0]
     pairs = (order[2:] - order[:-2])[signature[order[2:]] == signature[order[:-2]]]
-    best, most = None, 0
+    best, most = None, len(signature) // _CHANCE
     for period in sorted(gap for gap, _ in Counter([*gaps.tolist(), *pairs.tolist()]).most_common(_PERIODS_TRIED)):
         if 2 * period > len(signature):
             break

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autoshard_cli.cost.channels import Channel
 from autoshard_cli.search.ledger import Focus, Ledger, Outcome
 from autoshard_cli.search.problem import Ban, Problem
 from autoshard_cli.search.workbench import Chosen, Solution
@@ -56,6 +57,11 @@ class Branch:
 
     def solve(self, weights: Floats, cutoff: float = np.inf) -> tuple[Solution | None, float]:
         """The best plan under `weights`, unless its bound is above `cutoff`."""
+        if max(self.problem.domains, default=1) == 1 and not self.bans:
+            only = self.solution([0] * len(self.problem.domains))
+            self.goal.work += weights.size
+            least = only.weigh(weights) + only.values[:, Channel.BARRED].sum()
+            return only if least <= cutoff else None, least
         answer = self.problem.solve(weights, self.bans, cutoff)
         self.goal.work += answer.work
         return self.solution(answer.picks) if answer.picks else None, answer.bound

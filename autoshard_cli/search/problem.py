@@ -15,6 +15,7 @@ from autoshard_cli.sharding.candidates import Candidates
 from autoshard_cli.sharding.layout import Floats, Ints
 from autoshard_cli.sharding.site import Site, Stored
 
+_MANY_TERMS = 2000  # past this, finding the terms that are alike is quicker than looking each one up
 TABLE_WORK = 60_000  # building a table takes about as long as eliminating this many entries
 
 
@@ -90,15 +91,25 @@ class Problem:
     def values(self, picks: Sequence[int], used: Ints | None = None) -> Floats:
         """[term, channel]. Terms that are not `used` are left at zero."""
         terms, tables = self.skeleton.terms, self._tables
-        numbers = range(len(terms)) if used is None else np.flatnonzero(used).tolist()
+        numbers = np.arange(len(terms)) if used is None else np.flatnonzero(used)
+        distinct, which = self._alike(numbers, picks) if len(numbers) > _MANY_TERMS else (numbers, slice(None))
         rows = []
-        for term in numbers:
+        for term in distinct.tolist():
             table, scope = tables[term] or self.table(term), terms[term].scope
             entry = picks[scope[0]] if len(scope) == 1 else table.index.item(picks[scope[0]], picks[scope[1]])
             rows.append(table.values[entry])
         values = np.zeros((len(terms), len(Channel)))
-        values[numbers] = rows
+        values[numbers] = np.array(rows).reshape(-1, len(Channel))[which]
         return values
+
+    def _alike(self, terms: Ints, picks: Sequence[int]) -> tuple[Ints, Ints]:
+        """One term of each kind, by subject and by the choices at its ends, and the kind of every term."""
+        seen: dict[object, int] = {}
+        choices = np.array([seen.setdefault(pair, len(seen)) for pair in zip(self._candidates, picks, strict=True)])
+        subjects, first, last = self.skeleton.term_keys[:, terms]
+        keys = (subjects * len(seen) + choices[first]) * len(seen) + choices[last]
+        _, at, which = np.unique(keys, return_index=True, return_inverse=True)
+        return terms[at], which
 
     def _tabulate(self, term: Term) -> Table:
         subject, scope = term

@@ -98,6 +98,12 @@ class Skeleton:
         return np.array(self._occurrences, np.int64).T
 
     @cached_property
+    def term_keys(self) -> Ints:
+        """Three rows: a number for each term's kind of table, and its first and last variable."""
+        seen: dict[object, int] = {}
+        return np.array([(seen.setdefault((s, len(at)), len(seen)), at[0], at[-1]) for s, at in self.terms]).T
+
+    @cached_property
     def source_ports(self) -> Ints:
         return np.array([term.subject.source_port if isinstance(term.subject, Use) else 0 for term in self.terms])
 

@@ -10,6 +10,7 @@ from autoshard_cli.plan.options import Options
 from autoshard_cli.plan.request import Request
 from autoshard_cli.plan.setup import Setup
 from autoshard_cli.readers.topology_file import read_topology
+from autoshard_cli.search import problem
 from autoshard_cli.search.pipeline import whole
 from autoshard_cli.search.recompute import Amount
 from autoshard_cli.search.workbench import Solution
@@ -22,13 +23,13 @@ ONE_PASS = {"recompute": "none", "pipeline": 1, "set": {"grad_accumulation_step"
 
 def every_outcome(graph, devices, phase):
     bench = Setup(Request(graph, read_topology(None, devices), Options(phase=phase))).timed
-    problem, ledger = (
+    costs, ledger = (
         bench.problem(Mesh.of((devices, Role.FREE)), devices, 1),
         bench.ledger(whole(graph), Amount("none")),
     )
-    if prod(problem.domains) > 6000:
+    if prod(costs.domains) > 6000:
         return []
-    return [Solution.of(None, problem, ledger, picks).outcome for picks in product(*map(range, problem.domains))]
+    return [Solution.of(None, costs, ledger, picks).outcome for picks in product(*map(range, costs.domains))]
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -58,3 +59,10 @@ def test_no_combination_of_pins_beats_the_search(seed):
         ops = [each | {"strategy": strategy} for each, strategy in zip(document["ops"], strategies, strict=True)]
         costs.append(api.plan(load(document | {"ops": ops}), devices=4).cost.objective)
     assert api.plan(graph, devices=4, zero=0).cost.objective <= min(costs) * (1 + 1e-9)
+
+
+def test_terms_that_are_alike_are_looked_up_once_with_the_same_result(monkeypatch):
+    graph = load(random_document(5, 40))
+    one_by_one = api.plan(graph, devices=6, search="recursive")
+    monkeypatch.setattr(problem, "_MANY_TERMS", 0)
+    assert api.plan(graph, devices=6, search="recursive") == one_by_one
