@@ -17,7 +17,8 @@ Crossing = tuple[int, list[Spot | None]]
 
 @dataclass(frozen=True)
 class Trace:
-    size: int
+    size: int  # of the part that was followed: all of the input's dimension, unless a reshape splits that
+    extent: int  # of the input's dimension
     dims: Mapping[str, int]  # the dimension of each tensor that carries the axis
     factors: Mapping[int, int]  # the factor that carries it, by operator position
 
@@ -46,7 +47,7 @@ def trace_experts(graph: Graph) -> Trace:
 def _trace(graph: Graph, seeds: Sequence[tuple[Tensor, int]], size: int | None = None) -> Trace:
     """Follow the major `size` parts of the seeds' dimension."""
     if not seeds:
-        return Trace(1, {}, {})
+        return Trace(1, 1, {}, {})
     whole = seeds[0][0].shape[seeds[0][1]]
     size = size or whole
     spots: dict[str, Spot] = {tensor.name: (dim, whole // size) for tensor, dim in seeds}
@@ -75,7 +76,7 @@ def _trace(graph: Graph, seeds: Sequence[tuple[Tensor, int]], size: int | None =
                     if spot and other not in spots:
                         spots[other] = spot
                         queue.append(other)
-    return Trace(size, {tensor: dim for tensor, (dim, _) in spots.items()}, factors)
+    return Trace(size, whole, {tensor: dim for tensor, (dim, _) in spots.items()}, factors)
 
 
 def _cross(rule: Rule, port: int, spot: Spot, size: int) -> Crossing | int | None:
@@ -88,7 +89,7 @@ def _cross(rule: Rule, port: int, spot: Spot, size: int) -> Crossing | int | Non
             return factor, [_find(rule, dims, factor, stride) for dims in tensors]
         if stride % extent:
             major, left = divmod(stride * size, extent)
-            return None if left or extent % stride else major
+            return None if left or extent % stride or rule.factors[factor].cut is Cut.WHOLE else major
         stride //= extent
     return None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
+from math import gcd
 from typing import Any
 
 from autoshard_cli.ops.arrays import along, at_axis, conform, select
@@ -14,13 +15,15 @@ from autoshard_cli.ops.rule import Rule, Shape
 
 
 def _parts(call: Call, extents: Sequence[int]) -> tuple[str, str, dict[str, int]]:
-    """The whole and its parts in the notation, and their sizes. Equal parts shrink with the whole."""
+    """The whole and its parts in the notation, and their sizes. Their common divisor shrinks with the whole."""
     dims, axis = names(call.rank), [call.axis(call.attrs["axis"])]
     if len(set(extents)) == 1:
         whole, parts, sizes = "(parts! {}^)", ["{}"] * len(extents), {"parts": len(extents)}
     else:
-        sizes = dict(zip(names(len(extents), "p"), extents, strict=True))
-        whole, parts, sizes = "all!", [f"{part}!" for part in sizes], sizes | {"all": sum(extents)}
+        unit = gcd(*extents)
+        form = "({}! {{}}^)" if unit > 1 else "{}!"
+        sizes = {name: extent // unit for name, extent in zip(names(len(extents), "p"), extents, strict=True)}
+        whole, parts, sizes = form.format("all"), list(map(form.format, sizes)), sizes | {"all": sum(extents) // unit}
     return words(changed(dims, axis, whole)), ", ".join(words(changed(dims, axis, part)) for part in parts), sizes
 
 

@@ -138,5 +138,5 @@ def _cost(setup: Setup, solution: Solution, objective: float, bound: float) -> C
         live_at_peak=breakdown.live_at_peak(solution),
         mfu=flops / (seconds * request.devices * setup.time_model.roofline.peak(graph.dtype)) if seconds else 0.0,
         samples_per_second=samples,
-        tokens_per_second=samples * survey.sequence.size if samples and has_tokens else None,
+        tokens_per_second=samples * survey.sequence.extent if samples and has_tokens else None,
     )

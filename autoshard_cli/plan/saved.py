@@ -82,7 +82,7 @@ def adopt(graph: Graph, topology: Topology, saved: Plan, rank: int) -> Plan:
         # What the first search proved no longer holds.
         planner = Planner(Setup(request))
         baselines = planner.describe(planner.data_parallel_baselines())
-        proof = Proof(planner.perfect_sharing(), "the saved plan alone, against perfect sharing", baselines, None)
+        proof = Proof(planner.perfect_sharing(), "nothing: a saved plan, bounded by perfect sharing", baselines, None)
     plan = assemble(setup, solution, proof)
     if flags := _lost_flags(graph, saved):
         plan.model.notes.append(f"the plan was saved with {flags}; these figures are for the model as given now")

@@ -25,8 +25,8 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str | Toned]]:
     yield "Step time", Toned(", ".join([duration(cost.step_seconds), *_rates(plan)]), "strong")
     yield "Memory", _memory(plan)
     yield "Gain", ", ".join(_gain(plan, baseline) for baseline in plan.baselines)
-    gap = f"at most {percent(cost.gap).lstrip('<')} above" if cost.gap > _SAME else "0%: proven"
-    yield "Gap", f"{gap} the best of those searched"
+    bounded = f"{percent(cost.gap)} above the proven lower bound"
+    yield "Gap", bounded if cost.gap > _SAME else "0%: proven the best of those searched"
     yield "Searched", plan.space
     if plan.origin.options.cost_model == "bytes":
         yield "Objective", f"{cost.objective:,.0f} in MindSpore's byte cost"

@@ -90,9 +90,7 @@ def mindspore(document, patience=PEER_PATIENCE):
     """The CPU seconds of MindSpore's compile on 64 devices, or None if it does not finish."""
     command = [os.environ["MINDSPORE_PYTHON"], "-m", "tests.benchmarks.mindspore_search", "64"]
     try:
-        done = subprocess.run(
-            command, input=json.dumps(document), timeout=patience, text=True, capture_output=True
-        )
+        done = subprocess.run(command, input=json.dumps(document), timeout=patience, text=True, capture_output=True)
     except subprocess.TimeoutExpired:
         return None
     assert done.returncode == 0, done.stderr[-2000:]

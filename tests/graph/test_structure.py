@@ -45,3 +45,13 @@ def test_microbatching_is_allowed_only_where_it_is_exact(ops, obstacle):
     graph = load(document({"x": [8, 4]}, {"w": [4, 6], "g": [6]}, op("h", "MatMul", "x", "w"), *ops, loss="y"))
     found = microbatch_obstacle(graph, trace_axis(graph, "batch", 0))
     assert found is None if obstacle is None else obstacle in found
+
+
+def test_splitting_or_windowing_the_sequence_does_not_shorten_it():
+    def traced(last):
+        graph = load(document({"x": [8, 4096, 16]}, {"w": [16, 16]}, op("a", "Dense", "x", "w"), last))
+        sequence = trace_axis(graph, "seq", 1)
+        return sequence.size, sequence.extent
+
+    assert traced(op("b", "Split", "a", axis=1, output_num=2)) == (4096, 4096)
+    assert traced(op("b", "Reshape", "a", shape=[8, 32, 128, 16])) == (32, 4096)
