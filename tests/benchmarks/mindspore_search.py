@@ -20,7 +20,7 @@ def source(graph):
         value[name] = f"self.w{index}"
         members.append(f"self.w{index} = ms.Parameter(ms.Tensor(np.zeros({entry['shape']}, 'f')), name='w{index}')")
     for index, op in enumerate(graph["ops"]):
-        attrs, operands = dict(op.get("attrs", {})), [value[name] for name in op["inputs"]]
+        attrs, operands = dict(op.get("attrs", {})), [value[name.removesuffix(":0")] for name in op["inputs"]]
         if op["type"] in ARGUMENTS:
             operands.append(repr(tuple(attrs.pop(ARGUMENTS[op["type"]]))))
         value[op["name"]] = f"y{index}"
@@ -44,6 +44,8 @@ def main(devices):
         pretend_to_be(0, devices, Path(folder, "idle.so"))
         context = {"search_mode": "dynamic_programming", "dataset_strategy": "full_batch"}
         mindspore.set_auto_parallel_context(parallel_mode="auto_parallel", **context)
+        # As in autoshard's byte model. Without it, release 2.10 has more candidates and takes many minutes.
+        mindspore.parallel.set_algo_parameters(fully_use_devices=True)
         Path("network.py").write_text(source(graph))
         sys.path.insert(0, folder)
         net = __import__("network").Net().set_train()

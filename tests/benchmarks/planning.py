@@ -99,7 +99,8 @@ def mindspore(document, patience=PEER_PATIENCE):
 
 def mlp_beside_mindspore():
     model = PEERS / "mlp-64.yaml"
-    theirs = mindspore(yaml.safe_load(model.read_bytes()), patience=None)
+    theirs = mindspore(yaml.safe_load(model.read_bytes()), patience=4 * PEER_PATIENCE)
+    assert theirs, "MindSpore did not finish"
     same, default = (plan(model, f"--devices 64 --cost-model {each}")[0] for each in ("bytes", "time"))
     words = f"its {theirs:.1f} s is {theirs / same:.0f} times our {same:.2f} s (at least 30)"
     return f"{words}, and {theirs / default:.0f} times our {default:.2f} s under the time model", theirs >= 30 * same

@@ -17,7 +17,7 @@ def from_wheel(folder):
 
 
 def from_git(_):
-    return f"autoshard @ git+{ROOT.as_uri()}"
+    return f"git+{ROOT.as_uri()}"
 
 
 @pytest.mark.parametrize("source", [from_wheel, from_git])
