@@ -28,8 +28,7 @@ _HEADS_BY_ENDING = {
     "ForSequenceClassification": "classes", "DoubleHeadsModel": None, "Model": "none",
 }  # fmt: skip
 _EXPORT_IT = """Export it without weights, on {inputs}, and plan model.pt2:
-    import torch, transformers as t
-    config = t.AutoConfig.from_pretrained({file!r}, use_cache=False)
+    import torch, transformers as t; config = t.AutoConfig.from_pretrained({file!r}, use_cache=False)
     with torch.device("meta"): model, ids = {build}(config).train(), torch.zeros(8, 512, dtype=torch.long)
     torch.export.save(torch.export.export(model, (), {arguments}), "model.pt2")"""
 
