@@ -108,7 +108,7 @@ def forward_group(site: Site, family: Family, step: Forward) -> Ints:
 
 def forward_bytes(site: Site, passes: int, family: Family, step: Forward) -> Floats:
     """The larger of one device's input and output."""
-    factors = [f for dim in step.payload for f in dim if not (step.kind == "AllGather" and f in step.over)]
+    factors = [f for dim in step.payload for f in dim]
     pieces = group_sizes(family.matrix)[family.masks[:, factors].sum(1)]
     size: Floats = site.elements(step.payload, passes) * step.element_bytes / pieces
     return size

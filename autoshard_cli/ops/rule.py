@@ -33,12 +33,12 @@ class Factor:
 class Exchange:
     """A step inside a kernel, among the devices that cut the factors `over`. It is skipped when none is cut."""
 
-    kind: Literal["AllReduce", "AllGather", "NeighborExchange", "RealDiv"]
+    kind: Literal["AllReduce", "NeighborExchange", "RealDiv"]
     over: tuple[int, ...]
     payload: Dims  # of what each device contributes; for a halo, without the exchanged dimension
     reduce: Literal["sum", "max", "min", "prod"] | None = None
     dtype: str | None = None  # of the payload, if not the first input's
-    dim: int | None = None  # the dimension that a halo widens, or a gather joins
+    dim: int | None = None  # the dimension that a halo widens
     halo: tuple[int, int] = (0, 0)  # elements taken from the previous and the next slice
     differentiable: bool = True
 
