@@ -8,10 +8,10 @@ from pathlib import Path
 from autoshard_cli.api.request import Request, flag
 from autoshard_cli.cluster.topology import Topology
 from autoshard_cli.errors import InputError
+from autoshard_cli.figures import product
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.plan.schema import Plan
 from autoshard_cli.readers.topology_file import presets, read_topology
-from autoshard_cli.report.figures import product
 
 Progress = Callable[[int, int], None]
 _APPLY_TO_A_SAVED_PLAN = ("rank", "memory")

@@ -9,7 +9,7 @@ from autoshard_cli.errors import InputError
 from autoshard_cli.export.features import SEARCH_AGAIN
 from autoshard_cli.graph.axes import trace_axis
 from autoshard_cli.graph.model import Graph
-from autoshard_cli.plan.schema import Map, Plan, PlannedOp, PlannedParameter, Step
+from autoshard_cli.plan.schema import Map, Plan, PlannedOp, PlannedParameter, Step, map_axes
 from autoshard_cli.plan.targets import TARGETS
 from autoshard_cli.sharding.layout import Matrix, common_matrix, parent_axes
 
@@ -69,8 +69,7 @@ class Grid:
         return self.axes(op.device_matrix, [last - axis for axis, each in enumerate(op.factors) if each == factor])
 
     def cuts(self, matrix: Sequence[int], tensor_map: Map) -> Cuts:
-        listed = [entry if isinstance(entry, list) else [entry] * (entry >= 0) for entry in tensor_map]
-        return tuple(self.axes(matrix, entry) for entry in listed)
+        return tuple(self.axes(matrix, map_axes(entry)) for entry in tensor_map)
 
     def count(self, axes: Axes) -> int:
         return prod(self.sizes[axis] for axis in axes)

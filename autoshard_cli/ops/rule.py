@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
+from itertools import combinations
 from math import prod
 from typing import Literal
 
@@ -102,6 +103,11 @@ class Rule:
     @cached_property
     def flops(self) -> int:
         return round(self.work.flops * prod(self.factors[f].size for f in self.work.factors)) if self.work else 0
+
+    @cached_property
+    def nested_factors(self) -> set[tuple[int, int]]:
+        """Each major and minor factor that share a dimension."""
+        return {pair for dims in self.inputs + self.outputs for dim in dims for pair in combinations(dim, 2)}
 
     def __str__(self) -> str:
         def dimension(dim: tuple[int, ...]) -> str:

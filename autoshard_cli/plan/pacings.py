@@ -5,6 +5,7 @@ from functools import cached_property, lru_cache
 from math import gcd, lcm, prod
 
 from autoshard_cli.errors import InputError
+from autoshard_cli.factoring import divisors
 from autoshard_cli.graph.axes import microbatch_obstacle
 from autoshard_cli.plan.request import Request
 from autoshard_cli.search import pipeline
@@ -12,7 +13,6 @@ from autoshard_cli.search.joint import Pacing
 from autoshard_cli.search.pipeline import Partition
 from autoshard_cli.search.recompute import ladders
 from autoshard_cli.search.workbench import Chosen, Workbench
-from autoshard_cli.sharding.layout import divisors
 from autoshard_cli.sharding.mesh import Mesh, Role, Space
 
 _INTERLEAVES = (1, 2, 3, 4, 6, 8)

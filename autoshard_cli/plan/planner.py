@@ -7,6 +7,7 @@ from math import ceil, inf
 from autoshard_cli.cluster.topology import Topology
 from autoshard_cli.cost.channels import COMPUTE
 from autoshard_cli.errors import InputError, NoPlanFitsError
+from autoshard_cli.factoring import divisors
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.plan.assemble import Proof, assemble
 from autoshard_cli.plan.breakdown import no_plan_fits
@@ -21,7 +22,6 @@ from autoshard_cli.search.joint import Found, JointSearch, Pacing, Progress
 from autoshard_cli.search.pricing import Goal
 from autoshard_cli.search.problem import Ban
 from autoshard_cli.search.workbench import Solution
-from autoshard_cli.sharding.layout import divisors
 from autoshard_cli.sharding.mesh import Mesh
 from autoshard_cli.sharding.site import Stored
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from math import gcd, prod
 
 from autoshard_cli.errors import InputError
+from autoshard_cli.factoring import divisors
 from autoshard_cli.plan.options import Recipe
 from autoshard_cli.search.survey import Survey
 from autoshard_cli.sharding.candidates import cuttable
-from autoshard_cli.sharding.layout import divisors
 from autoshard_cli.sharding.mesh import Mesh, Role
 
 

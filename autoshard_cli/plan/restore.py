@@ -8,7 +8,7 @@ from autoshard_cli.errors import InputError
 from autoshard_cli.graph.axes import microbatch_obstacle
 from autoshard_cli.graph.model import Op
 from autoshard_cli.plan.request import Request
-from autoshard_cli.plan.schema import Map, Plan, PlannedOp, PlannedParameter
+from autoshard_cli.plan.schema import Map, Plan, PlannedOp, PlannedParameter, map_axes
 from autoshard_cli.plan.setup import Setup
 from autoshard_cli.search.ledger import Ledger
 from autoshard_cli.search.pipeline import Partition
@@ -108,7 +108,7 @@ def _placement(op: Op, planned: PlannedOp, site: Site, scatters: bool) -> Placem
 
 
 def _roles(matrix: tuple[int, ...], tensor_map: Map) -> tuple[int, ...]:
-    dims = {a: dim for dim, axes in enumerate(tensor_map) for a in (axes if isinstance(axes, list) else [axes])}
+    dims = {a: dim for dim, entry in enumerate(tensor_map) for a in map_axes(entry)}
     return tuple(dims.get(axis, REPEAT) for axis in reversed(range(len(matrix))))
 
 

@@ -24,6 +24,11 @@ Map = list[int | list[int]]
 """For each dimension: -1 if uncut, else the axis that cuts it, or several axes, major first."""
 
 
+def map_axes(entry: int | list[int]) -> list[int]:
+    """The axes that one entry of a map names, major first."""
+    return entry if isinstance(entry, list) else [] if entry == -1 else [entry]
+
+
 class Record(BaseModel):
     model_config = ConfigDict(extra="forbid")
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from math import gcd, prod
 
+from autoshard_cli.factoring import divisors
 from autoshard_cli.plan.request import Request
 from autoshard_cli.search.propagation import propagate
 from autoshard_cli.search.recursive import Recursion
@@ -12,7 +13,7 @@ from autoshard_cli.search.skeleton import Skeleton
 from autoshard_cli.search.workbench import Chosen, Workbench
 from autoshard_cli.sharding.candidates import cuttable
 from autoshard_cli.sharding.fixed_order import BatchStrategy, FixedOrder
-from autoshard_cli.sharding.layout import Matrix, common_matrix, divisors
+from autoshard_cli.sharding.layout import Matrix, common_matrix
 from autoshard_cli.sharding.mesh import Mesh, Role, Space, factorisations
 from autoshard_cli.sharding.site import Site, Use
 

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
+from autoshard_cli import figures
+from autoshard_cli.figures import counted, duration, size
 from autoshard_cli.plan.schema import Plan, PlannedOp, PlannedParameter, Step
-from autoshard_cli.report import figures
 from autoshard_cli.report.document import Cell, Facts, Report, Section, Table, Toned
-from autoshard_cli.report.figures import counted, duration, size
 from autoshard_cli.report.folding import fold, folded_name, place, tensor_places
 from autoshard_cli.report.plan_tables import collective, cuts, label, remarks
 from autoshard_cli.report.summary import mesh_text, schedule_text

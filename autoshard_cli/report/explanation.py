@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from autoshard_cli import figures
 from autoshard_cli.errors import InputError, did_you_mean
+from autoshard_cli.figures import counted, duration, size
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.plan.explain import Alternative, Explanation
-from autoshard_cli.plan.schema import Plan, PlannedOp, Step, TensorUse
-from autoshard_cli.report import figures
+from autoshard_cli.plan.schema import Plan, PlannedOp, Step, TensorUse, map_axes
 from autoshard_cli.report.document import Block, Cell, Facts, Report, Section, Table, Toned
-from autoshard_cli.report.figures import counted, duration, size
 from autoshard_cli.report.folding import first_of, fold, without_indices
-from autoshard_cli.report.plan_tables import axes_of, axis_names, cuts, label, remarks, step_table
+from autoshard_cli.report.plan_tables import axis_names, cuts, label, remarks, step_table
 from autoshard_cli.search.trace import Elimination
 
 _MOST_SLICES = 8
@@ -74,7 +74,7 @@ def _spread(plan: Plan, op: PlannedOp, use: TensorUse, role: str) -> Spread:
     coordinates = np.unravel_index(np.arange(per_stage), op.device_matrix or [1])
     starts = np.zeros((per_stage, len(use.shape)), np.int64)
     for dim, entry in enumerate(use.map):
-        for axis in axes_of(entry):
+        for axis in map_axes(entry):
             starts[:, dim] = starts[:, dim] * op.device_matrix[-1 - axis] + coordinates[-1 - axis]
     distinct, which = np.unique(starts, axis=0, return_inverse=True)
     which = which.ravel()

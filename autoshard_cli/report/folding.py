@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import TypeVar
 
+from autoshard_cli import figures
 from autoshard_cli.plan.schema import Plan, PlannedOp, PlannedParameter, Step
-from autoshard_cli.report import figures
 
 Item = TypeVar("Item")
 _NUMBER = re.compile(r"([0-9]{1,18})")

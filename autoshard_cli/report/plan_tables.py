@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from autoshard_cli.plan.schema import Plan, PlannedOp, PlannedParameter, Step
-from autoshard_cli.report import figures
+from autoshard_cli import figures
+from autoshard_cli.figures import counted, duration, percent, size
+from autoshard_cli.plan.schema import Plan, PlannedOp, PlannedParameter, Step, map_axes
 from autoshard_cli.report.document import Bar, Block, Cell, Report, Rows, Section, Table, Toned
-from autoshard_cli.report.figures import counted, duration, percent, size
 from autoshard_cli.report.folding import (
     fold,
     fold_ops,
@@ -58,17 +58,12 @@ def memory(plan: Plan) -> Section:
     return Section("Memory of one device, by stage", [Table(headings, rows)])
 
 
-def axes_of(entry: int | list[int]) -> list[int]:
-    """The axes that one entry of a tensor map names, major first."""
-    return entry if isinstance(entry, list) else [entry] if entry >= 0 else []
-
-
 def axis_names(op: PlannedOp) -> list[str | None]:
     """What each axis of the device matrix cuts, from the left: a named dimension, else the rule's factor."""
     named: dict[int, str] = {}
     for use in (*reversed(op.inputs), *op.outputs):
         named |= {
-            axis: name for entry, name in zip(use.map, use.dim_names, strict=False) if name for axis in axes_of(entry)
+            axis: name for entry, name in zip(use.map, use.dim_names, strict=False) if name for axis in map_axes(entry)
         }
     return [factor and named.get(len(op.factors) - 1 - at, factor) for at, factor in enumerate(op.factors)]
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from autoshard_cli import figures
 from autoshard_cli.cluster.topology import Device, Level
 from autoshard_cli.ops.catalogue import Row
 from autoshard_cli.ops.registry import Definition
 from autoshard_cli.readers.topology_file import DEFAULT_PRESET, Preset
-from autoshard_cli.report import figures
 from autoshard_cli.report.document import Facts, Report, Section, Table, Toned
 from autoshard_cli.report.folding import fold
 

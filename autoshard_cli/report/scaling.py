@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from autoshard_cli import figures
+from autoshard_cli.figures import duration, percent, size
 from autoshard_cli.plan.schema import Plan, Schedule
-from autoshard_cli.report import figures
 from autoshard_cli.report.document import Bar, Block, Cell, Facts, Report, Section, Table, Toned
-from autoshard_cli.report.figures import duration, percent, size
 from autoshard_cli.report.summary import fits
 
 _EFFICIENT = 0.8

@@ -3,10 +3,10 @@
 import json
 from collections.abc import Iterator
 
+from autoshard_cli import figures
+from autoshard_cli.figures import counted, duration, percent, size
 from autoshard_cli.plan.schema import Baseline, Plan, PlannedOp, TensorUse
-from autoshard_cli.report import figures
 from autoshard_cli.report.document import Bar, Block, Cell, Code, Facts, Section, Table, Toned
-from autoshard_cli.report.figures import counted, duration, percent, size
 from autoshard_cli.report.folding import fold, folded_names, tensor_places
 
 _SAME = 1e-9

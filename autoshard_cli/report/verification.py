@@ -3,9 +3,9 @@
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
+from autoshard_cli.figures import counted
 from autoshard_cli.plan.schema import Plan
 from autoshard_cli.report.document import Cell, Facts, Report, Section, Table, Toned
-from autoshard_cli.report.figures import counted
 from autoshard_cli.report.folding import fold, folded_name, tensor_places
 
 if TYPE_CHECKING:

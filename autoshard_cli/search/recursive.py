@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from math import gcd, inf, prod
 
+from autoshard_cli.factoring import primes
 from autoshard_cli.ops.rule import Cut
 from autoshard_cli.search.workbench import Workbench
 from autoshard_cli.sharding.candidates import is_valid_cut
 from autoshard_cli.sharding.fixed_order import FixedOrder
-from autoshard_cli.sharding.layout import primes
 from autoshard_cli.sharding.placement import Placement, in_fixed_order
 from autoshard_cli.sharding.site import Site, Use
 

@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import combinations, groupby, product
+from itertools import groupby, product
 from math import prod
 
 import numpy as np
 
+from autoshard_cli.factoring import divisors, primes
 from autoshard_cli.graph.model import Strategy
 from autoshard_cli.ops.rule import Cut, Rule
-from autoshard_cli.sharding.layout import Floats, Ints, Matrix, divisors, group_sizes, parent_axes, primes
+from autoshard_cli.sharding.layout import Floats, Ints, Matrix, group_sizes, parent_axes
 from autoshard_cli.sharding.moves import Rows
 from autoshard_cli.sharding.placement import REPEAT, Finish, Placement, in_fixed_order, port_roles
 from autoshard_cli.sharding.site import Site
@@ -160,7 +161,7 @@ def is_valid(rule: Rule, sizes: Sequence[int], cuts: Ints, masks: Ints) -> Ints:
     for index, factor in enumerate(rule.factors):
         if factor.least > 1:
             valid &= (cuts[:, index] == 1) | (sizes[index] >= factor.least * cuts[:, index])
-    for major, minor in _nested_factors(rule):
+    for major, minor in rule.nested_factors:
         lowest = masks[:, minor] & -masks[:, minor]
         valid &= (lowest == 0) | ((cuts[:, major] == sizes[major]) & (masks[:, major] < lowest))
     return np.nonzero(valid)[0]
@@ -177,13 +178,14 @@ def _in_order(cuts: Ints) -> Ints:
     return masks
 
 
-@lru_cache(maxsize=4096)
-def _nested_factors(rule: Rule) -> set[tuple[int, int]]:
-    return {pair for dims in rule.inputs + rule.outputs for dim in dims for pair in combinations(dim, 2)}
-
-
 def cuttable(rule: Rule) -> list[int]:
     return [index for index, factor in enumerate(rule.factors) if factor.cut is not Cut.WHOLE and factor.size > 1]
+
+
+def pinnable(rule: Rule) -> list[int]:
+    """The cuttable factors whose cut a strategy can state."""
+    described = {factor for dims in rule.described for dim in dims for factor in dim}
+    return [factor for factor in cuttable(rule) if factor in described]
 
 
 def fixed_order(
@@ -201,9 +203,7 @@ def fixed_order(
 
 def every_strategy(rule: Rule, devices: int) -> Iterator[Strategy]:
     """Each strategy that a user could pin."""
-    described = {factor for dims in rule.described for dim in dims for factor in dim}
-    factors = [factor for factor in cuttable(rule) if factor in described]
-    for placement in fixed_order(rule, [factor.size for factor in rule.factors], devices, factors):
+    for placement in fixed_order(rule, [factor.size for factor in rule.factors], devices, pinnable(rule)):
         yield placement.strategy(rule)
 
 

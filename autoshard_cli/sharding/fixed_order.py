@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from autoshard_cli.ops.dtypes import is_float
 from autoshard_cli.ops.rule import Cut
-from autoshard_cli.sharding.candidates import Candidates, cuttable, fixed_order
+from autoshard_cli.sharding.candidates import Candidates, cuttable, fixed_order, pinnable
 from autoshard_cli.sharding.placement import REPEAT, Placement
 from autoshard_cli.sharding.site import Site
 
@@ -30,10 +30,8 @@ class FixedOrder:
         return Candidates.of(site, passes, found)
 
     def factors(self, site: Site) -> list[int]:
-        """Those that may be cut. A strategy must be able to say so."""
-        rule = site.rule
-        described = {factor for dims in rule.described for dim in dims for factor in dim}
-        free = [factor for factor in cuttable(rule) if factor in described]
+        """Those that may be cut."""
+        rule, free = site.rule, pinnable(site.rule)
         if not self.mindspore:
             return free
         rows = rule.inputs[0][0] if rule.inputs and rule.inputs[0] else ()

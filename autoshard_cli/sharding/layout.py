@@ -77,13 +77,3 @@ def coarsen(matrix: Matrix, rows: Ints) -> tuple[Matrix, Ints]:
             sizes.append(size)
             kept.append(axis)
     return tuple(sizes), rows[:, kept]
-
-
-@lru_cache(maxsize=4096)
-def divisors(number: int) -> tuple[int, ...]:
-    low = [each for each in range(1, int(number**0.5) + 1) if number % each == 0]
-    return tuple(sorted({*low, *(number // each for each in low)}))
-
-
-def primes(number: int) -> tuple[int, ...]:
-    return () if number == 1 else (divisors(number)[1], *primes(number // divisors(number)[1]))

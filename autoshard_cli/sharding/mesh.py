@@ -6,9 +6,10 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple, Protocol
 
+from autoshard_cli.factoring import divisors
 from autoshard_cli.ops.rule import Cut
 from autoshard_cli.sharding.candidates import Candidates, cuttable, on_mesh
-from autoshard_cli.sharding.layout import Matrix, divisors
+from autoshard_cli.sharding.layout import Matrix
 from autoshard_cli.sharding.placement import REPEAT
 from autoshard_cli.sharding.site import Site
 

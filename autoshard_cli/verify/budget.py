@@ -6,11 +6,12 @@ from math import inf, prod
 from typing import NamedTuple
 
 from autoshard_cli.errors import InputError
+from autoshard_cli.factoring import primes
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.plan.schema import Plan
 from autoshard_cli.verify.program import Program, count
 from autoshard_cli.verify.reductions import finest_axes, with_axes, with_passes, without_repeats
-from autoshard_cli.verify.twin import Sizes, every_cut, primes
+from autoshard_cli.verify.twin import Sizes, every_cut
 
 _PRODUCTS_PER_ELEMENT = 200  # that take as long as holding and comparing one element
 _WORKING_COPIES = 10  # of the largest array, while its operator is differentiated and compared

@@ -1,6 +1,6 @@
 """Turn a plan into a program, following every slice's shape and stage at full size on the way."""
 
-from itertools import combinations, zip_longest
+from itertools import zip_longest
 
 from autoshard_cli.graph.axes import trace_axis
 from autoshard_cli.graph.model import Graph, Op
@@ -27,11 +27,6 @@ from autoshard_cli.verify.steps import Reader, describe, divides, piece
 def read_program(graph: Graph, plan: Plan) -> Program:
     """Raises FaultyPlanError at the first operator that could not run as the plan is written."""
     return _Walk(graph, plan).program()
-
-
-def nested_factors(rule: Rule) -> set[tuple[int, int]]:
-    """Each major and minor factor that share a dimension."""
-    return {pair for dims in rule.inputs + rule.outputs for dim in dims for pair in combinations(dim, 2)}
 
 
 def _layout(dims: Dims, factors: tuple[Axes, ...], partial: Axes = ()) -> Layout:
@@ -126,7 +121,7 @@ class _Walk:
             forbidden = factor.cut is Cut.WHOLE or (index == batch and factor.rigid)
             if cut > 1 and (forbidden or factor.size % cut or factor.size < cut * factor.least):
                 raise self.reader.fault(f"{factor.name!r}, of size {factor.size} in {rule}, cannot be cut in {cut}")
-        for major, minor in nested_factors(rule):
+        for major, minor in rule.nested_factors:
             if factors[minor] and count(factors[major]) != rule.factors[major].size:
                 raise self.reader.fault(f"its cut of {rule.factors[minor].name!r} leaves slices with gaps")
 

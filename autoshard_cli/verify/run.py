@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy
 
+from autoshard_cli import figures
 from autoshard_cli.graph.axes import microbatch_obstacle, trace_axis
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.plan.schema import Plan
@@ -99,12 +100,14 @@ def _what_ran(plan: Plan, trial: Trial) -> tuple[str, ...]:
     program, graph = trial.program, trial.graph
     stages = len({task.stage for task in program.tasks.values()})
     sizes = f"on a shrunken twin that keeps every cut ({largest_tensor(graph)})" if trial.shrunken else "at full size"
-    where = _counted(len(program.ranks) * stages, "simulated device") + (f" in {stages} stages" if stages > 1 else "")
+    where = figures.counted(len(program.ranks) * stages, "simulated device")
+    where += f" in {stages} stages" if stages > 1 else ""
     passes = f" in {program.passes} microbatches" if program.passes > 1 else ""
+    steps = figures.counted(len(plan.comm), "step")
     compared = "Every tensor" if program.divisor is None else "Every tensor and every parameter's gradient"
     return (
-        f"All groups, stages and slice shapes were followed at full size, through {_counted(len(plan.comm), 'step')}.",
-        f"{_counted(len(graph.ops), 'operator')} ran on {where}{passes}, {sizes}.",
+        f"All groups, stages and slice shapes were followed at full size, through {steps}.",
+        f"{figures.counted(len(graph.ops), 'operator')} ran on {where}{passes}, {sizes}.",
         f"{compared} was compared on every rank with one device, in float64, to a relative {TOLERANCE:g}.",
     )
 
@@ -126,12 +129,4 @@ def _caveats(graph: Graph, plan: Plan, squeezed: Sequence[str], blind: Sequence[
         (blind, "One device gets zero or NaN for {}, so that comparison proves little."),
         (recomputed, "Backward ran every operator again from its inputs, not from the fewer tensors kept for {}."),
     )
-    return [sentence.format(_listed(names)) for names, sentence in sentences if names]
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return [sentence.format(figures.names(list(map(repr, names)), 3)) for names, sentence in sentences if names]

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from math import prod
 
 from autoshard_cli.ops.rule import Shape
-from autoshard_cli.plan.schema import Map, Plan, Step
+from autoshard_cli.plan.schema import Map, Plan, Step, map_axes
 from autoshard_cli.verify.program import Axes, Axis, Cuts, Layout, Move, Moves
 from autoshard_cli.verify.result import Divergence
 
@@ -64,7 +64,7 @@ class Reader:
         return tuple(axis for axis in found if axis.size > 1)
 
     def layout(self, matrix: Sequence[int], entries: Map, partial: Sequence[int] = ()) -> Layout:
-        dims = [entry if isinstance(entry, list) else [] if entry == -1 else [entry] for entry in entries]
+        dims = list(map(map_axes, entries))
         self.axes(matrix, [*partial, *(number for numbers in dims for number in numbers)])
         return Layout(tuple(self.axes(matrix, numbers) for numbers in dims), self.axes(matrix, sorted(partial)))
 

@@ -7,29 +7,16 @@ it divides, so it still divides.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from math import inf, prod
 
+from autoshard_cli.factoring import primes
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.ops.rule import Rule
 from autoshard_cli.verify.program import Cuts, Moves, Program, count
-from autoshard_cli.verify.reading import nested_factors
 
 _SMALLEST = 3  # a normalisation over two elements has almost no gradient
 
 _Slots = list[int]
-
-
-@lru_cache(maxsize=4096)
-def primes(number: int) -> tuple[int, ...]:
-    found, divisor = [], 2
-    while divisor * divisor <= number:
-        if number % divisor:
-            divisor += 1
-        else:
-            found.append(divisor)
-            number //= divisor
-    return (*found, number) if number > 1 else tuple(found)
 
 
 def every_cut(graph: Graph, program: Program) -> Iterator[tuple[str, Cuts]]:
@@ -114,7 +101,7 @@ class Sizes:
                 kept.update((s, self._prime[s]) for s in (slots if factor.rigid else self._leading(slots, cut)))
                 needs.add((factor.size, cut * factor.least, tuple(slots)))
                 wishes.add((factor.size, max(_SMALLEST, cut * smallest_slice), tuple(slots)))
-            for major in {major for major, minor in nested_factors(op.rule) if cuts[minor] > 1}:
+            for major in {major for major, minor in op.rule.nested_factors if cuts[minor] > 1}:
                 closed.update(set(own[major]).difference(self._leading(own[major], cuts[major])))
         if not closed.isdisjoint(kept) or not self._grow(kept, closed, needs):
             return None

@@ -5,9 +5,8 @@ import pytest
 import yaml
 from rich.cells import cell_len
 
-from autoshard_cli import api
+from autoshard_cli import api, figures
 from autoshard_cli.plan.schema import Baseline, Plan
-from autoshard_cli.report import figures
 from autoshard_cli.report.folding import fold_ops, fold_steps, folded_name
 from autoshard_cli.report.plan_tables import plan_report
 from autoshard_cli.report.terminal import render_terminal

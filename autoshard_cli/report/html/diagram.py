@@ -3,8 +3,8 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from autoshard_cli.figures import size
 from autoshard_cli.plan.schema import Plan, PlannedOp, Step
-from autoshard_cli.report.figures import size
 from autoshard_cli.report.folding import fold, folded_name, place
 from autoshard_cli.report.html.views import Views
 from autoshard_cli.report.plan_tables import collective, cuts, members

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from autoshard_cli import figures
 from autoshard_cli.plan.schema import Plan
-from autoshard_cli.report import figures, plan_tables
+from autoshard_cli.report import plan_tables
 from autoshard_cli.report.folding import fold, fold_ops, fold_steps, folded_name
 from autoshard_cli.report.html.diagram import HEIGHT, PITCH, draw_diagram
 from autoshard_cli.report.html.page import MOST_ROWS, render_template

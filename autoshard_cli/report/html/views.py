@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from autoshard_cli.plan.schema import PlannedOp, Step, TensorUse
+from autoshard_cli.plan.schema import PlannedOp, Step, TensorUse, map_axes
 from autoshard_cli.report.document import visible
-from autoshard_cli.report.plan_tables import axes_of, collective
+from autoshard_cli.report.plan_tables import collective
 
 
 class Views:
@@ -20,7 +20,7 @@ class Views:
         return self._add(label, step.device_matrix, step.stages or [step.stage], same=same)
 
     def of_slices(self, op: PlannedOp, use: TensorUse, label: str) -> int:
-        cuts = list(map(axes_of, use.map))
+        cuts = list(map(map_axes, use.map))
         same = [axis for axes in cuts for axis in axes]
         names = [name and visible(name) for name in use.dim_names]
         return self._add(label, op.device_matrix, [op.stage], same=same, cuts=cuts, slice=use.slice, names=names)
