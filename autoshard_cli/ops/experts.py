@@ -66,9 +66,8 @@ def _dispatch_kernel(shard: Shard, x: Array, ids: Array) -> Array:
     local, owned = local_indices(shard, "e", experts)
     sample, block, choice = kept = np.nonzero(owned & (places < shard.size("slot")))
     sources = np.full(shard.output_shape[:3], -1)
-    sources[sample, local[kept], block * shard.size("slot") + places[kept]] = block * shard.size(
-        "t"
-    ) + choice // shard.size("top")
+    tokens = block * shard.size("t") + choice // shard.size("top")
+    sources[sample, local[kept], block * shard.size("slot") + places[kept]] = tokens
     return x[np.arange(shard.size("b"))[:, None, None], sources] * (sources >= 0)[..., None]
 
 

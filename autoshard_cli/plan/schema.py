@@ -65,9 +65,8 @@ class TensorUse(Record):
     map: Map
     dtype: str
     dim_names: list[str | None]
-    partial: list[int] = Field(
-        default_factory=list
-    )  # axes over which an output is still a partial sum when it leaves its operator
+    # axes over which an output is still a partial sum when it leaves its operator
+    partial: list[int] = Field(default_factory=list)
 
 
 class SharedLayout(Record):
@@ -149,9 +148,8 @@ class Step(Record):
     input: int | None = None  # the input slot of `op` that a redistribution feeds
     shared: bool = False  # a redistribution whose result replaces `tensor` for all its consumers
     exchange: int | None = None  # which of the rule's exchanges a forward step is; None completes the output `tensor`
-    stages: list[int] = Field(
-        default_factory=list
-    )  # a Send's two ends, or the stages whose copies of a parameter a mirror joins
+    # a Send's two ends, or the stages whose copies of a parameter a mirror joins
+    stages: list[int] = Field(default_factory=list)
     flat: bool = False  # acts on the flattened slice, padded to a multiple of the group
     when: Literal["microbatch", "step"] = "microbatch"
     gather_again: bool = False  # the shard is what is saved, and the gather repeats in backward
@@ -215,9 +213,8 @@ class Plan(Record):
     origin: Origin
     space: str  # what was searched, in words; the bound holds within it
     schedule: Schedule
-    inputs: list[SharedLayout] = Field(
-        default_factory=list
-    )  # those that do not simply arrive as their first consumer wants
+    # those that do not simply arrive as their first consumer wants
+    inputs: list[SharedLayout] = Field(default_factory=list)
     ops: list[PlannedOp]
     parameters: list[PlannedParameter]
     comm: list[Step]  # in execution order
