@@ -45,9 +45,7 @@ class Planning:
     model: Model
     devices: Annotated[Text, option("N", "Device count. Default: the topology's.", "--devices")] = None
     topology: Annotated[Text, option("FILE|PRESET", "The cluster. Default: h100-sxm.", "--topology")] = None
-    memory: Annotated[Text, option("SIZE|none", "Limit per device, as 80GiB. Default: the device's.", "--memory")] = (
-        None
-    )
+    memory: Annotated[Text, option("SIZE|none", "Limit per device, as 80GiB. Default: all; 90% on a preset.")] = None
     dim: Annotated[list[str] | None, option("NAME=N", "Set a named dimension. Repeatable.", "--dim")] = None
     dtype: Annotated[Text, option("TYPE", "Compute type of float tensors, such as bf16.", "--dtype")] = None
     phase: Annotated[Text, choice(("training", "inference"), "Default: training.")] = None

@@ -113,7 +113,7 @@ def _figures(setup: Setup, restored: Solution, position: int) -> list[Figure]:
     if rule.work:
         flops = rule.work.flops * prod(candidates.local_sizes[factor, 0] for factor in rule.work.factors)
         peak = setup.time_model.roofline.peak(candidates.site.dtypes[-1])
-        moved = f"the slower of {flops:,.0f} FLOP at {peak / 1e12:,.0f} TFLOP/s and {moved}"
+        moved = f"{flops:,.0f} FLOP at {peak / 1e12:,.0f} TFLOP/s, partly overlapping {moved}"
     exposed = "as far as compute does not hide them"
     rows = [
         ("forward compute", COMPUTE[::2], "seconds", f"{moved}, times their efficiency, plus a launch"),
