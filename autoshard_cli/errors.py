@@ -24,7 +24,7 @@ def locate(where: Where) -> Location | None:
 
 
 @dataclass(frozen=True, slots=True)
-class Problem:
+class Diagnostic:
     cause: str
     fix: str | None = None
     where: Location | None = None
@@ -39,10 +39,10 @@ class InputError(Exception):
 
     def __init__(self, cause: str, fix: str | None = None, where: Where = None) -> None:
         super().__init__(cause)
-        self.problems: tuple[Problem, ...] = (Problem(cause, fix, locate(where)),)
+        self.problems: tuple[Diagnostic, ...] = (Diagnostic(cause, fix, locate(where)),)
 
     @classmethod
-    def of(cls, problems: Iterable[Problem]) -> "InputError":
+    def of(cls, problems: Iterable[Diagnostic]) -> "InputError":
         """Several problems, reported in one run."""
         found = tuple(problems)
         error = cls(found[0].cause)
@@ -51,7 +51,7 @@ class InputError(Exception):
 
     def within(self, subject: str, where: Where) -> "InputError":
         """The same problems, said of `subject` and placed at `where` unless they have a place."""
-        return self.of(Problem(f"{subject}: {p.cause}", p.fix, p.where or locate(where)) for p in self.problems)
+        return self.of(Diagnostic(f"{subject}: {p.cause}", p.fix, p.where or locate(where)) for p in self.problems)
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.problems))

@@ -16,7 +16,7 @@ from pydantic import (
     create_model,
 )
 
-from autoshard_cli.errors import InputError, Location, Problem
+from autoshard_cli.errors import Diagnostic, InputError, Location
 from autoshard_cli.frameworks.mindspore.option_names import DEFAULT_EPSILON, SYNONYMS
 from autoshard_cli.ops.dtypes import parse_dtype
 from autoshard_cli.plan import values
@@ -164,7 +164,7 @@ def validated_flags(model: type[Flags], flags: Mapping[str, Any]) -> Flags:
             cause = complaint.cause
             if complaint.steps and cause.startswith(name := str(complaint.steps[0])):
                 cause = flag(name) + cause.removeprefix(name).replace(".", " ", cause.startswith(f"{name}."))
-            problems.append(Problem(cause, complaint.fix))
+            problems.append(Diagnostic(cause, complaint.fix))
         raise InputError.of(problems) from None
 
 

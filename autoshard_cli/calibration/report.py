@@ -5,7 +5,7 @@ from statistics import mean
 
 from autoshard_cli.calibration.calibrate import Adjustment, Calibration, Measurement
 from autoshard_cli.figures import change, counted, duration, names, percent, size
-from autoshard_cli.report.document import Aside, Block, Cell, Facts, Report, Section, Table, Toned
+from autoshard_cli.report.document import Aside, Block, Cell, Facts, Report, ReportTable, Section, Toned
 
 
 def calibration_report(calibration: Calibration, written: str | None) -> Report:
@@ -20,15 +20,15 @@ def calibration_report(calibration: Calibration, written: str | None) -> Report:
     verdict = Aside(f"{counted(len(unexplained), 'measurement')}, at {names(places)}", "warning")
     facts.append(("Unexplained", verdict if unexplained else "none"))
     facts.append(("File", f"give --topology {written}" if written else "not written: give -o cluster.yaml"))
-    changes: Block = Table(["Constant", ">Before", ">After", ">Change"], list(map(_changed, calibration.changes)))
+    changes: Block = ReportTable(["Constant", ">Before", ">After", ">Change"], list(map(_changed, calibration.changes)))
     headings = ["Source", "What", ">Measured", ">Before", ">After", ">Error", ""]
     sections = [
         Section("Calibration", [Facts(facts), changes if calibration.changes else "No constant had to move."], True),
-        Section("Measurements", [Table(headings, list(map(_row, measurements)), ["Source"])]),
+        Section("Measurements", [ReportTable(headings, list(map(_row, measurements)), ["Source"])]),
     ]
     if unexplained:
         advice = "The fit gave these little weight. Check their settings, or measure them again."
-        sections.append(Section("Not explained", [Table(headings, list(map(_row, unexplained))), advice]))
+        sections.append(Section("Not explained", [ReportTable(headings, list(map(_row, unexplained))), advice]))
     if calibration.left_out:
         sections.append(Section("Left out", calibration.left_out))
     return sections

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from autoshard_cli.api.arguments import Arguments, OptionsFile, read_arguments
 from autoshard_cli.calibration.text import read_lines
-from autoshard_cli.errors import InputError, Location, Problem, did_you_mean
+from autoshard_cli.errors import Diagnostic, InputError, Location, did_you_mean
 from autoshard_cli.plan.values import pairs
 from autoshard_cli.readers import limits
 from autoshard_cli.readers.units import parse_duration, parse_size
@@ -32,7 +32,7 @@ def read_runs(path: Path) -> list[MeasuredRun]:
     lines = read_lines(path)
     start, delimiter = _find_header(lines, path)
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-    runs, problems = [], list[Problem]()
+    runs, problems = [], list[Diagnostic]()
     try:
         columns = _columns(next(reader), Location(str(path), start + 1))
         for cells in reader:
@@ -43,7 +43,7 @@ def read_runs(path: Path) -> list[MeasuredRun]:
             try:
                 runs.append(_run(_by_column(columns, cells), where, path.parent, delimiter))
             except InputError as error:
-                problems += [Problem(each.cause, each.fix, where) for each in error.problems]
+                problems += [Diagnostic(each.cause, each.fix, where) for each in error.problems]
             if len(problems) >= limits.PROBLEMS:
                 break
             if len(runs) > _MOST_RUNS:

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from autoshard_cli.errors import InputError, Problem
+from autoshard_cli.errors import Diagnostic, InputError
 from autoshard_cli.frameworks.base import Workload
 from autoshard_cli.frameworks.source import literal
 from autoshard_cli.frameworks.trainer import lora_config, machines, training_arguments
@@ -77,7 +77,7 @@ def accelerate_config(workload: Workload, plan: Plan, deepspeed_file: str | None
 
 def _refuse(reasons: list[str], fix: str) -> None:
     if reasons:
-        raise InputError.of([Problem(f"accelerate cannot express {reason}", fix) for reason in reasons])
+        raise InputError.of([Diagnostic(f"accelerate cannot express {reason}", fix) for reason in reasons])
 
 
 def _against_fsdp(workload: Workload, configuration: Configuration) -> Iterator[str]:

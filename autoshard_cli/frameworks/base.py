@@ -9,7 +9,7 @@ from autoshard_cli.cluster.topology import Device, Platform, Topology
 from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.memory import MemoryModel
 from autoshard_cli.cost.model import CostModel, Policy
-from autoshard_cli.errors import InputError, Problem
+from autoshard_cli.errors import Diagnostic, InputError
 from autoshard_cli.frameworks.timing import timing
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.graph.structure import Structure, structure_of
@@ -95,7 +95,7 @@ class Framework:
 
     def objections(
         self, workload: Workload, configuration: Configuration, plan: Plan | None = None
-    ) -> Iterator[Problem]:
+    ) -> Iterator[Diagnostic]:
         """Why it cannot run this. The one predicate: it restricts the search, and admits the export.
 
         The search asks about configurations in which some fields are still at their defaults. A default must raise no
@@ -117,8 +117,8 @@ class Framework:
         if problems := list(self.objections(workload, configuration, plan)):
             raise InputError.of(problems)
 
-    def cannot(self, what: str, fix: str | None = None) -> Problem:
-        return Problem(f"{self.title} cannot express {what}", fix)
+    def cannot(self, what: str, fix: str | None = None) -> Diagnostic:
+        return Diagnostic(f"{self.title} cannot express {what}", fix)
 
     def fixed_order(self, workload: Workload, devices: int) -> FixedOrder:
         """The candidates of a search that gives each operator a device matrix of its own."""
@@ -195,7 +195,9 @@ class Framework:
         """What whoever launches the export must know."""
         return []
 
-    def _beyond_recipes(self, workload: Workload, configuration: Configuration, plan: Plan | None) -> Iterator[Problem]:
+    def _beyond_recipes(
+        self, workload: Workload, configuration: Configuration, plan: Plan | None
+    ) -> Iterator[Diagnostic]:
         options, settings = workload.options, workload.options.settings
         if pinned := workload.first_pinned:
             yield self.cannot(f"the pin on operator {pinned!r}", "It runs recipes only: remove the strategy.")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 
-from autoshard_cli.errors import InputError, Problem
+from autoshard_cli.errors import Diagnostic, InputError
 from autoshard_cli.frameworks.base import Framework, Workload
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.plan.schema import Configuration, Plan
@@ -17,22 +17,22 @@ def ends_in_loss(graph: Graph) -> bool:
     return graph.outputs == (graph.objective,) and not graph.tensors[graph.objective].shape
 
 
-def pipeline(framework: Framework, configuration: Configuration) -> Iterator[Problem]:
+def pipeline(framework: Framework, configuration: Configuration) -> Iterator[Diagnostic]:
     if configuration.stages > 1:
         yield framework.cannot(f"a pipeline of {configuration.stages} stages", "Plan with --pipeline 1.")
 
 
-def microbatches(framework: Framework, configuration: Configuration, unless: str = "") -> Iterator[Problem]:
+def microbatches(framework: Framework, configuration: Configuration, unless: str = "") -> Iterator[Diagnostic]:
     if configuration.microbatches > 1:
         yield framework.cannot(f"a step of several microbatches{unless}", ONE_PASS)
 
 
-def recomputation(framework: Framework, configuration: Configuration) -> Iterator[Problem]:
+def recomputation(framework: Framework, configuration: Configuration) -> Iterator[Diagnostic]:
     if configuration.recompute != "none":
         yield framework.cannot("recomputation", "Plan with --recompute none.")
 
 
-def zero(framework: Framework, configuration: Configuration, plan: Plan | None, *levels: int) -> Iterator[Problem]:
+def zero(framework: Framework, configuration: Configuration, plan: Plan | None, *levels: int) -> Iterator[Diagnostic]:
     """For a framework that shards by rows."""
     fix = "Plan with --optimizer-shard, which shards weights and optimizer state by rows."
     if found := next((each for each in plan.parameters if each.zero in levels), None) if plan else None:
@@ -41,12 +41,12 @@ def zero(framework: Framework, configuration: Configuration, plan: Plan | None, 
         yield framework.cannot(f"ZeRO {configuration.zero}", fix)
 
 
-def fp8(framework: Framework, workload: Workload) -> Iterator[Problem]:
+def fp8(framework: Framework, workload: Workload) -> Iterator[Diagnostic]:
     if workload.precision == "fp8-mixed":
         yield framework.cannot("fp8-mixed", "Give --precision bf16-mixed.")
 
 
-def untrue_gradients(framework: Framework, workload: Workload) -> Iterator[Problem]:
+def untrue_gradients(framework: Framework, workload: Workload) -> Iterator[Diagnostic]:
     """MindSpore's settings and attributes under which gradients are not those of one device."""
     settings = workload.options.settings
     if workload.training and (settings.gradients_mean or not settings.loss_repeated_mean):
@@ -62,7 +62,7 @@ def _first_cross_batch(graph: Graph) -> str | None:
     return next((op.name for op in graph.ops if op.rule.cross_batch is not None), None)
 
 
-def refusals(check: Callable[[], object]) -> Iterator[Problem]:
+def refusals(check: Callable[[], object]) -> Iterator[Diagnostic]:
     """What a step of the export raises, as objections."""
     try:
         check()

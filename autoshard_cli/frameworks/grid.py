@@ -3,30 +3,18 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from math import prod
-from typing import NamedTuple
 
 from autoshard_cli.errors import InputError
 from autoshard_cli.frameworks.features import SEARCH_AGAIN
 from autoshard_cli.frameworks.registry import framework
+from autoshard_cli.frameworks.torch.operator_runtime.records import Axes, MeshMove, Pairs
 from autoshard_cli.graph.axes import trace_axis
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.plan.schema import Map, Plan, PlannedOp, PlannedParameter, Step, map_axes
 from autoshard_cli.sharding.layout import Matrix, common_matrix, parent_axes
 
-Axes = tuple[int, ...]
 Cuts = tuple[Axes, ...]
 """The axes that cut each dimension of a tensor, major first."""
-Pairs = tuple[tuple[int, int], ...]
-
-
-class Move(NamedTuple):
-    """A step of the plan. `concat` and `split` pair an axis with a dimension."""
-
-    kind: str
-    axes: Axes = ()
-    concat: Pairs = ()
-    split: Pairs = ()
-    again: bool = False
 
 
 def pairs_of(cuts: Cuts) -> Pairs:
@@ -75,17 +63,17 @@ class Grid:
     def count(self, axes: Axes) -> int:
         return prod(self.sizes[axis] for axis in axes)
 
-    def move(self, step: Step) -> Move:
+    def move(self, step: Step) -> MeshMove:
         def pairs(given: Sequence[tuple[int, int]]) -> Pairs:
             return tuple((fine, dim) for axis, dim in given for fine in self.axes(step.device_matrix, [axis]))
 
         group = tuple(sorted(self.axes(step.device_matrix, step.axes)))
-        return Move(step.kind, group, pairs(step.concat), pairs(step.split), step.gather_again)
+        return MeshMove(step.kind, group, pairs(step.concat), pairs(step.split), step.gather_again)
 
-    def moves_into(self, op: str, slot: int) -> tuple[Move, ...]:
+    def moves_into(self, op: str, slot: int) -> tuple[MeshMove, ...]:
         return tuple(map(self.move, self._steps[op, slot]))
 
-    def moves_after(self, tensor: str) -> tuple[Move, ...]:
+    def moves_after(self, tensor: str) -> tuple[MeshMove, ...]:
         """Those that complete an output, and then bring it to the layout that its consumers share."""
         return tuple(map(self.move, self._steps[tensor, None]))
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
-from autoshard_cli.errors import InputError, Problem, did_you_mean
+from autoshard_cli.errors import Diagnostic, InputError, did_you_mean
 from autoshard_cli.ops.dtypes import parse_dtype
 
 Reader = Callable[[Any], Any]
@@ -109,7 +109,7 @@ def read_attributes(type_name: str, kinds: Mapping[str, Kind], given: Mapping[st
     """Every attribute's clean value or default."""
     takes = f"{type_name} takes {', '.join(kinds) or 'no attributes'}."
     problems = [
-        Problem(f"unknown attribute {name!r}", did_you_mean(str(name), kinds) or takes)
+        Diagnostic(f"unknown attribute {name!r}", did_you_mean(str(name), kinds) or takes)
         for name in given
         if name not in kinds
     ]
@@ -117,12 +117,12 @@ def read_attributes(type_name: str, kinds: Mapping[str, Kind], given: Mapping[st
     for name, kind in kinds.items():
         value = given.get(name)
         if value is None and kind.required:
-            problems.append(Problem(f"the attribute {name!r} is missing", f"Add it to attrs, as {kind.wanted}."))
+            problems.append(Diagnostic(f"the attribute {name!r} is missing", f"Add it to attrs, as {kind.wanted}."))
             continue
         try:
             values[name] = kind.default if value is None else kind.read(value)
         except (ValueError, OverflowError):
-            problems.append(Problem(f"the attribute {name!r} must be {kind.wanted}, not {value!r:.60}"))
+            problems.append(Diagnostic(f"the attribute {name!r} must be {kind.wanted}, not {value!r:.60}"))
     if problems:
         raise InputError.of(problems)
     return values

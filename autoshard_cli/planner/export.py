@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from autoshard_cli.cluster.topology import Topology
-from autoshard_cli.errors import InputError, NoPlanFitsError, Problem
+from autoshard_cli.errors import Diagnostic, InputError, NoPlanFitsError
 from autoshard_cli.figures import duration, size
 from autoshard_cli.frameworks.registry import framework
 from autoshard_cli.graph.model import Graph
@@ -64,7 +64,7 @@ def saved_plan_for(target: str, graph: Graph, topology: Topology, saved: Plan, m
     except InputError as error:
         if saved.target == target:
             raise
-        other = Problem(
+        other = Diagnostic(
             f"the plan was saved without --target {target}", "Save it again with that, or leave out --plan."
         )
         raise InputError.of([other, *error.problems]) from None

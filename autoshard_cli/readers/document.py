@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from autoshard_cli.errors import InputError, Location, Problem, Where, did_you_mean, locate
+from autoshard_cli.errors import Diagnostic, InputError, Location, Where, did_you_mean, locate
 from autoshard_cli.readers import limits
 from autoshard_cli.readers.complaints import Complaint, Steps, complaints
 from autoshard_cli.readers.limits import FileLimits
@@ -26,7 +26,7 @@ class Document:
 
     def __init__(self, raw: bytes, file: str, bounds: FileLimits = limits.FILE) -> None:
         self.file = file
-        self.problems: list[Problem] = []
+        self.problems: list[Diagnostic] = []
         self._raw = raw
         self._bounds = bounds
         if file.lower().endswith(".json") and raw.strip():
@@ -60,7 +60,7 @@ class Document:
         return place[2] if place and isinstance(place[2], str) else None
 
     def report(self, cause: str, fix: str | None, where: Where) -> None:
-        if (problem := Problem(cause, fix, locate(where))) not in self.problems:
+        if (problem := Diagnostic(cause, fix, locate(where))) not in self.problems:
             self.problems.append(problem)
         if len(self.problems) >= limits.PROBLEMS:
             self.raise_problems()
@@ -72,13 +72,13 @@ class Document:
             )
 
     def raise_problems(self) -> None:
-        def position(problem: Problem) -> tuple[int, int]:
+        def position(problem: Diagnostic) -> tuple[int, int]:
             return (problem.where.line or 0, problem.where.column or 0) if problem.where else (0, 0)
 
         if self.problems:
             found = sorted(self.problems, key=position)[: limits.PROBLEMS]
             if len(found) == limits.PROBLEMS:
-                found.append(Problem(f"stopped after {limits.PROBLEMS} errors", None, Location(self.file)))
+                found.append(Diagnostic(f"stopped after {limits.PROBLEMS} errors", None, Location(self.file)))
             raise InputError.of(found)
 
     def validate(self, model: type[Model]) -> Model:
@@ -167,7 +167,7 @@ class Document:
         except RecursionError:
             raise self._too_deep() from None
         if repeated:
-            self.problems = [Problem(f"duplicate key {repeated[0]!r}", "Remove one.", Location(self.file))]
+            self.problems = [Diagnostic(f"duplicate key {repeated[0]!r}", "Remove one.", Location(self.file))]
             with suppress(InputError):
                 self.problems = parse_yaml(self._raw, self.file, limits.FILE)[2] or self.problems
         return data

@@ -11,7 +11,7 @@ from autoshard_cli.readers import limits, units
 from autoshard_cli.readers.complaints import placed
 
 
-class Section(BaseModel):
+class FileSection(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
     @model_validator(mode="before")

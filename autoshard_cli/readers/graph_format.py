@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from autoshard_cli.readers import limits
-from autoshard_cli.readers.fields import Count, Expression, Name, Names, Section
+from autoshard_cli.readers.fields import Count, Expression, FileSection, Name, Names
 
 _CUTS = {"type": "array", "items": {"type": "integer", "minimum": 1}}
 _PIN = {"anyOf": [{"type": "array", "items": _CUTS}, {"type": "string", "examples": ["((2, 4), (4, 1))"]}]}
 
 
-class TensorEntry(Section):
+class TensorEntry(FileSection):
     shape: list[Expression] = Field(description="A number, a dimension's name or an expression for each dimension.")
     dtype: str | None = Field(None, description="The element type; the graph's float type if absent.")
 
@@ -23,7 +23,7 @@ class ParameterEntry(TensorEntry):
     optimizer_shard: bool = Field(True, description="False exempts it from --optimizer-shard.")
 
 
-class Step(Section):
+class Step(FileSection):
     """An operator, which has a `type`, or a use of a `block`."""
 
     name: Name = Field(description="Also the name of its output. Further outputs are name:1, name:2 and so on.")
@@ -42,7 +42,7 @@ class Step(Section):
     )
 
 
-class RuleEntry(Section):
+class RuleEntry(FileSection):
     rule: str = Field(max_length=limits.RULE_LENGTH, description="The notation, such as 'm k+, k+ n -> m n'.")
     like: Name | None = Field(None, description="A built-in type that computes the same, so that it can be verified.")
     flops: Expression = Field(0, description="Operations for each point of all the factors; 2 for a product.")
@@ -55,7 +55,7 @@ def _as_entry(value: Any) -> Any:
     return {"rule": value} if isinstance(value, str) else value
 
 
-class Scope(Section):
+class Scope(FileSection):
     parameters: dict[Name, ParameterEntry] = Field({}, description="Weights and buffers, by name.")
     ops: list[Step] = Field(description="Operators and uses of blocks, in any order.")
 

@@ -13,20 +13,20 @@ from autoshard_cli.cluster.tuning import StackTuning, Tuning
 from autoshard_cli.errors import InputError, Location, did_you_mean
 from autoshard_cli.readers import limits
 from autoshard_cli.readers.document import Document, read_document
-from autoshard_cli.readers.fields import Section
+from autoshard_cli.readers.fields import FileSection
 from autoshard_cli.readers.graph_file import parse_float_dtype
 from autoshard_cli.readers.topology_format import DeviceEntry, LevelEntry, TopologyFile
 
 DEFAULT_PRESET = "h100-sxm"
 
 
-class _PresetTopology(Section):
+class _PresetTopology(FileSection):
     device: DeviceEntry
     levels: list[LevelEntry]
     tuning: dict[str, Any] = {}  # noqa: RUF012 - pydantic copies defaults
 
 
-class _PresetEntry(Section):
+class _PresetEntry(FileSection):
     sources: list[str]
     note: str = ""
     devices: int = 8
@@ -36,13 +36,13 @@ class _PresetEntry(Section):
     topology: _PresetTopology
 
 
-class _Catalogue(Section):
+class _Catalogue(FileSection):
     sources: dict[str, str]
     presets: dict[str, Any]  # each is checked when it is asked for
     left_out: dict[str, str]
 
 
-class Checked(Section):
+class Checked(FileSection):
     """Measured runs of one kind."""
 
     runs: int
@@ -53,7 +53,7 @@ class Checked(Section):
     longest_sequence: int
 
 
-class Fitted(Section):
+class Fitted(FileSection):
     """Constants of `Tuning` by preset, as tests/benchmarks/fit.py writes them."""
 
     kernels: dict[str, dict[str, Any]]

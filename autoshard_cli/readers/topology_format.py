@@ -8,7 +8,7 @@ from pydantic import Field, create_model
 from autoshard_cli.cluster.topology import PCIE_4, Platform
 from autoshard_cli.cluster.tuning import StackTuning, Tuning
 from autoshard_cli.readers import limits
-from autoshard_cli.readers.fields import NUMBER, ByteRate, Flops, Latency, LinkRate, Memory, Name, Section
+from autoshard_cli.readers.fields import NUMBER, ByteRate, FileSection, Flops, Latency, LinkRate, Memory, Name
 
 _TUNING_BY_LAST_WORD: dict[str, Any] = {
     "efficiency": Annotated[float, Field(ge=1e-6, le=1), NUMBER],
@@ -25,12 +25,12 @@ def _tuning_field(field: dataclasses.Field[Any]) -> Any:
 
 TuningEntry = create_model(
     "TuningEntry",
-    __base__=Section,
+    __base__=FileSection,
     **{field.name: _tuning_field(field) for kind in (Tuning, StackTuning) for field in dataclasses.fields(kind)},
 )
 
 
-class DeviceEntry(Section):
+class DeviceEntry(FileSection):
     name: Name | None = None
     memory: Memory = Field(description="Of one device. GB is 10^9 bytes and GiB is 2^30.")
     memory_bandwidth: ByteRate
@@ -39,7 +39,7 @@ class DeviceEntry(Section):
     host_bandwidth: LinkRate = Field(PCIE_4, description="To the host's memory, one way, for offloading.")
 
 
-class LevelEntry(Section):
+class LevelEntry(FileSection):
     name: Name | None = None
     size: Annotated[int, Field(ge=1, le=limits.DEVICES), NUMBER] | Literal["auto"] = Field(
         description="How many units of the level below it joins. The last level may be 'auto', to grow to --devices."
@@ -52,7 +52,7 @@ class LevelEntry(Section):
     per_axis: bool = Field(False, description="The level is a torus, and each of its `torus_axes` has the bandwidth.")
 
 
-class TopologyFile(Section):
+class TopologyFile(FileSection):
     """A cluster for autoshard."""
 
     format_version: Literal[1] = 1

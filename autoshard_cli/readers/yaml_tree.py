@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from autoshard_cli.errors import InputError, Location, Problem
+from autoshard_cli.errors import Diagnostic, InputError, Location
 from autoshard_cli.readers.limits import PROBLEMS, FileLimits
 
 Place = tuple[int, int, Any]
@@ -62,7 +62,7 @@ class _TreeBuilder:
     def __init__(self, file: str, limits: FileLimits) -> None:
         self.file = file
         self.limits = limits
-        self.duplicates: list[Problem] = []
+        self.duplicates: list[Diagnostic] = []
         self.documents = _Open([], (1, 1, []))
         self.open = [self.documents]
         self.anchors: dict[str, tuple[Any, Place, int, int]] = {}
@@ -134,7 +134,7 @@ class _TreeBuilder:
                 parent.place[2][key[2]] = key, place
             elif len(self.duplicates) <= PROBLEMS:
                 fix = f"It is first given on line {parent.place[2][key[2]][0][0]}. Remove or rename one."
-                self.duplicates.append(Problem(f"duplicate key {key[2]!r}", fix, self.at(key)))
+                self.duplicates.append(Diagnostic(f"duplicate key {key[2]!r}", fix, self.at(key)))
 
     def close(self, done: _Open) -> None:
         for data, place in done.merges:
@@ -156,7 +156,7 @@ def pasting_fault(raw: bytes) -> str | None:
     return "Remove the ``` lines around the text." if raw.lstrip().startswith(b"```") else None
 
 
-def parse_yaml(raw: bytes, file: str, limits: FileLimits) -> tuple[Any, Place, list[Problem]]:
+def parse_yaml(raw: bytes, file: str, limits: FileLimits) -> tuple[Any, Place, list[Diagnostic]]:
     """The data, its places, and its duplicate keys. Keys are always text."""
     builder = _TreeBuilder(file, limits)
     try:

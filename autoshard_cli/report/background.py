@@ -4,7 +4,7 @@ from autoshard_cli import figures
 from autoshard_cli.figures import counted, duration, percent, size
 from autoshard_cli.plan.schema import Baseline, Plan
 from autoshard_cli.report.cautions import cautions
-from autoshard_cli.report.document import Block, Cell, Facts, Section, Table, Toned
+from autoshard_cli.report.document import Block, Cell, Facts, ReportTable, Section, Toned
 from autoshard_cli.report.phrases import configuration_flags, hardware_text
 
 _SAME = 1e-9
@@ -84,7 +84,7 @@ def baselines(plan: Plan) -> Section:
         ]
         for each in (own, *plan.baselines)
     ]
-    blocks: list[Block] = [Table(["Plan", ">Step time", ">Memory", "Fits", "Options"], rows)]
+    blocks: list[Block] = [ReportTable(["Plan", ">Step time", ">Memory", "Fits", "Options"], rows)]
     if any(op.pinned for op in plan.ops):
         blocks.append(Toned("Plain data parallelism and FSDP are of the graph without its pins.", "faint"))
     if plan.origin.options.mesh or plan.origin.options.search != "dp":

@@ -6,7 +6,7 @@ from autoshard_cli.figures import change, duration, size
 from autoshard_cli.plan.schema import Plan
 from autoshard_cli.report.background import fits
 from autoshard_cli.report.diff import Difference, compare, difference_sections, extent
-from autoshard_cli.report.document import Cell, Report, Section, Table, Toned
+from autoshard_cli.report.document import Cell, Report, ReportTable, Section, Toned
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def check_report(name: str, verdict: Verdict, gates: Gates, plan: Plan | None) -
         for each in verdict.checks
     ]
     title = f"Check of {name} {'passed' if verdict.passed else 'failed'}"
-    sections = [Section(title, [Table(["Check", "Result", "Detail"], rows)])]
+    sections = [Section(title, [ReportTable(["Check", "Result", "Detail"], rows)])]
     if plan and gates.against and verdict.drift and verdict.drift.differ:
         sections += difference_sections(verdict.drift, gates.against, plan)
     return sections

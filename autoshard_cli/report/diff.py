@@ -12,7 +12,7 @@ from autoshard_cli import figures
 from autoshard_cli.figures import counted, duration, size
 from autoshard_cli.plan.schema import Plan, PlannedOp, PlannedParameter, Step
 from autoshard_cli.report import phrases
-from autoshard_cli.report.document import Cell, Facts, Report, Section, Table, Toned
+from autoshard_cli.report.document import Cell, Facts, Report, ReportTable, Section, Toned
 from autoshard_cli.report.folding import fold, folded_name, place, tensor_places
 from autoshard_cli.report.phrases import collective, cuts, label, remarks
 from autoshard_cli.report.topology_changes import topology_facts
@@ -193,7 +193,7 @@ def difference_sections(difference: Difference, old: Plan, new: Plan) -> list[Se
         "Overview": _table(
             "", [*difference.overview, *(Change(f"option {c.name}", c.old, c.new) for c in difference.options)], {}
         ),
-        "Cost": Table(["Figure", ">Old", ">New", ">Change"], list(map(_cost_row, difference.cost))),
+        "Cost": ReportTable(["Figure", ">Old", ">New", ">Change"], list(map(_cost_row, difference.cost))),
         "Strategies": _table("Operator", difference.strategies, op_places),
         "Parameters": _table("Parameter", difference.parameters, tensor_places(old) | tensor_places(new)),
         "Communication": _table("Operator", difference.communication, op_places),
@@ -230,7 +230,7 @@ def _movement(old: float, new: float, show: Callable[[float], str]) -> str:
     return f"{show(new)}, unchanged" if _close(old, new) else f"{show(old)} -> {show(new)} {figures.change(old, new)}"
 
 
-def _table(heading: str, changes: Sequence[Change], places: Mapping[str, Hashable]) -> Table:
+def _table(heading: str, changes: Sequence[Change], places: Mapping[str, Hashable]) -> ReportTable:
     rows = [
         [
             folded_name([each.name for each in group]),
@@ -238,7 +238,7 @@ def _table(heading: str, changes: Sequence[Change], places: Mapping[str, Hashabl
         ]
         for group in fold(changes, lambda change: (places.get(change.name, change.name), change.old, change.new))
     ]
-    return Table([heading, "Old", "New"], rows)
+    return ReportTable([heading, "Old", "New"], rows)
 
 
 def _cost_row(change: Change) -> list[Cell]:

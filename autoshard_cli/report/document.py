@@ -28,7 +28,7 @@ class Bar:
 Cell = str | Toned | Bar
 
 
-class Rows:
+class LazyRows:
     """One row for each item, made only if it is shown."""
 
     def __init__(self, row: Callable[[Item], Sequence[Cell]], items: Iterable[Item]) -> None:
@@ -42,9 +42,9 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     headings: Sequence[str]  # one that starts with ">" heads a column of figures, aligned on the right
-    rows: Sequence[Sequence[Cell]] | Rows
+    rows: Sequence[Sequence[Cell]] | LazyRows
     spare: Sequence[str] = ()  # headings that a narrow terminal leaves out, in this order
 
     def shown(self, most_rows: int, without: Sequence[str] = ()) -> "Shown":
@@ -82,7 +82,7 @@ class Code:
     lines: Sequence[str]
 
 
-Block = Table | Facts | Code | Toned | str
+Block = ReportTable | Facts | Code | Toned | str
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from autoshard_cli.figures import counted, duration, size
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.plan.schema import Plan, PlannedOp, Step, TensorUse, map_axes
 from autoshard_cli.planner.explain import Explanation, OtherStrategy
-from autoshard_cli.report.document import Block, Cell, Facts, Report, Section, Table, Toned
+from autoshard_cli.report.document import Block, Cell, Facts, Report, ReportTable, Section, Toned
 from autoshard_cli.report.folding import first_of, fold, without_indices
 from autoshard_cli.report.phrases import axis_names, cuts, label, remarks
 from autoshard_cli.report.plan_tables import step_table
@@ -112,13 +112,13 @@ def story_report(plan: Plan, story: OperatorStory) -> Report:
         Section(f"Operator {op.name} ({op.type})", [Facts([fact for fact in facts if fact[1]])]),
         Section("Slices", [_slice_table(story)]),
         Section("Communication", [step_table(plan, [[step] for step in story.comm])] if story.comm else []),
-        Section("Time and memory, on one device", [Table(["Figure", ">Amount", "From"], costs)] if costs else []),
+        Section("Time and memory, on one device", [ReportTable(["Figure", ">Amount", "From"], costs)] if costs else []),
         Section("Alternatives", _alternatives(plan, story)),
     ]
     return [section for section in sections if section.blocks]
 
 
-def _slice_table(story: OperatorStory) -> Table:
+def _slice_table(story: OperatorStory) -> ReportTable:
     rows: list[list[Cell]] = []
     for tensor in story.tensors:
         for at, each in enumerate(tensor.holdings):
@@ -127,7 +127,7 @@ def _slice_table(story: OperatorStory) -> Table:
             rows.append([*first, f"[{ranges}]", figures.ranks(each.ranks)])
         if more := tensor.slices - len(tensor.holdings):
             rows.append(["", "", "", Toned(f"and {counted(more, 'more slice')}", "faint"), ""])
-    return Table(["Tensor", "Role", "Shape", "Slice", "Ranks"], rows, ["Shape"])
+    return ReportTable(["Tensor", "Role", "Shape", "Slice", "Ranks"], rows, ["Shape"])
 
 
 def _alternatives(plan: Plan, story: OperatorStory) -> list[Block]:
@@ -167,7 +167,7 @@ def _alternatives(plan: Plan, story: OperatorStory) -> list[Block]:
     if explanation.copies > 1:
         note += f" All {explanation.copies} identical layers change together."
     headings = ["Strategy", ">Objective" if by_bytes else ">Step time", ">Change", ">Memory", "Why"]
-    return [Table(headings, rows), Toned(note, "faint")]
+    return [ReportTable(headings, rows), Toned(note, "faint")]
 
 
 def trace_report(plan: Plan, trace: Sequence[Elimination]) -> Report:
@@ -180,5 +180,5 @@ def trace_report(plan: Plan, trace: Sequence[Elimination]) -> Report:
         [str(number), each.kind, each.node, f"{each.candidates:,}", figures.names(each.neighbours, 4)]
         for number, each in enumerate(trace, 1)
     ]
-    table = Table([">Step", "Elimination", "Node", ">Candidates", "Neighbours"], rows)
+    table = ReportTable([">Step", "Elimination", "Node", ">Candidates", "Neighbours"], rows)
     return [Section(f"Search trace of {plan.model.name}", [Facts(facts), table])]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from autoshard_cli.report.document import Bar, Block, Cell, Code, Facts, Report, Table, Toned, visible
+from autoshard_cli.report.document import Bar, Block, Cell, Code, Facts, Report, ReportTable, Toned, visible
 
 _MOST_ROWS = 150  # keeps a report within the length of a pull request's comment
 _BAR = 10
@@ -21,7 +21,7 @@ def render_markdown(report: Report) -> str:
 
 def _block(block: Block) -> Iterator[str]:
     match block:
-        case Table():
+        case ReportTable():
             table = block.shown(_MOST_ROWS)
             if table.headings:
                 yield _row(map(_text, table.headings))

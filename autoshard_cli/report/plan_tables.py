@@ -6,7 +6,7 @@ from autoshard_cli import figures
 from autoshard_cli.figures import counted, duration, percent, size
 from autoshard_cli.plan.schema import Plan, PlannedOp, PlannedParameter, Step
 from autoshard_cli.report.background import baselines, model_and_search, refusals
-from autoshard_cli.report.document import Bar, Block, Cell, Report, Rows, Section, Table, Toned
+from autoshard_cli.report.document import Bar, Block, Cell, LazyRows, Report, ReportTable, Section, Toned
 from autoshard_cli.report.folding import (
     fold,
     fold_ops,
@@ -34,7 +34,7 @@ def plan_report(plan: Plan, export_command: str | None = None) -> Report:
 def time(plan: Plan) -> Section:
     shares = [(kind, part, part / plan.cost.step_seconds) for kind, part in plan.cost.time.items() if part > 0]
     rows: list[list[Cell]] = [[label(kind), duration(part), percent(share), Bar(share)] for kind, part, share in shares]
-    return Section("Time of one step", [Table(["Spent on", ">Time", ">Share", ""], rows)] if rows else [])
+    return Section("Time of one step", [ReportTable(["Spent on", ">Time", ">Share", ""], rows)] if rows else [])
 
 
 def memory(plan: Plan) -> Section:
@@ -46,7 +46,7 @@ def memory(plan: Plan) -> Section:
         rows: list[list[Cell]] = [
             [label(kind), size(part), percent(part / full), Bar(part / full)] for kind, part in parts if part
         ]
-        return Section("Memory of one device", [Table(["Holds", ">Size", of_full, ""], rows)])
+        return Section("Memory of one device", [ReportTable(["Holds", ">Size", of_full, ""], rows)])
     kinds = list(dict.fromkeys(kind for stage in stages for kind, count in stage.memory.items() if count))
     totals = [sum(stage.memory.values()) for stage in stages]
     cells = [
@@ -56,7 +56,7 @@ def memory(plan: Plan) -> Section:
     alike = fold(range(len(stages)), cells.__getitem__)
     rows = [[figures.runs(same), Bar(totals[same[0]] / full), *cells[same[0]]] for same in alike]
     headings = ["Stage", "", ">Total", of_full, *(f">{label(kind).capitalize()}" for kind in kinds)]
-    return Section("Memory of one device, by stage", [Table(headings, rows, ["", ">Temporaries"])])
+    return Section("Memory of one device, by stage", [ReportTable(headings, rows, ["", ">Temporaries"])])
 
 
 def stages(plan: Plan) -> Section:
@@ -75,8 +75,8 @@ def strategies(plan: Plan) -> Section:
             cuts_with_remarks(ops),
         ]
 
-    rows = Rows(row, fold_ops(op for op in plan.ops if not op.constant))
-    blocks: list[Block] = [Table(["Operator", "Type", "Stage", "Strategy", "Cuts"], rows, ["Type", "Strategy"])]
+    rows = LazyRows(row, fold_ops(op for op in plan.ops if not op.constant))
+    blocks: list[Block] = [ReportTable(["Operator", "Type", "Stage", "Strategy", "Cuts"], rows, ["Type", "Strategy"])]
     if constants := [op.name for op in plan.ops if op.constant]:
         text = f"Every device computes {counted(len(constants), 'constant')} whole: {figures.names(constants, 3)}."
         blocks.append(Toned(text, "faint"))
@@ -92,8 +92,8 @@ def parameters(plan: Plan) -> Section:
         shapes = [figures.product(first.shape), figures.product(first.slice)]
         return [folded_name([each.name for each in group]), *shapes, stored, size(first.memory_bytes)]
 
-    rows = Rows(row, fold_parameters(plan))
-    table = Table(["Parameter", "Shape", "Slice", "Stored", ">Memory each"], rows, ["Shape"])
+    rows = LazyRows(row, fold_parameters(plan))
+    table = ReportTable(["Parameter", "Shape", "Slice", "Stored", ">Memory each"], rows, ["Shape"])
     return Section("Parameters", [table] if rows else [])
 
 
@@ -105,7 +105,7 @@ def subject(steps: Sequence[Step]) -> str:
     return f"{tensor} -> {op}"
 
 
-def step_table(plan: Plan, folded: Iterable[Sequence[Step]]) -> Table:
+def step_table(plan: Plan, folded: Iterable[Sequence[Step]]) -> ReportTable:
     def row(steps: Sequence[Step]) -> list[str]:
         return [
             subject(steps),
@@ -117,8 +117,10 @@ def step_table(plan: Plan, folded: Iterable[Sequence[Step]]) -> Table:
             members(plan, steps[0]),
         ]
 
-    rows = Rows(row, folded)
-    return Table(["Tensor", "Role", "Step", ">Size", ">Time", "Once a", "Ranks"], rows, ["Role", ">Time", "Once a"])
+    rows = LazyRows(row, folded)
+    return ReportTable(
+        ["Tensor", "Role", "Step", ">Size", ">Time", "Once a", "Ranks"], rows, ["Role", ">Time", "Once a"]
+    )
 
 
 def communication(plan: Plan) -> Section:

@@ -8,7 +8,7 @@ from autoshard_cli.cluster.topology import Device, Level
 from autoshard_cli.ops.catalogue import Row
 from autoshard_cli.ops.registry import Definition
 from autoshard_cli.readers.topology_file import DEFAULT_PRESET, Preset
-from autoshard_cli.report.document import Facts, Report, Section, Table, Toned
+from autoshard_cli.report.document import Facts, Report, ReportTable, Section, Toned
 from autoshard_cli.report.folding import fold
 
 NOTATION = Toned(
@@ -23,7 +23,7 @@ def operators_report(rows: Sequence[Row]) -> Report:
     sections = [Section(figures.counted(len(rows), "operator type"), [NOTATION, Toned(hint, "faint")])]
     for family in fold(rows, lambda row: row.family):
         cells = [[", ".join(row.name for row in alike), alike[0].rule] for alike in fold(family, lambda row: row.rule)]
-        sections.append(Section(family[0].family.capitalize(), [Table(["Type", "Rule"], cells)]))
+        sections.append(Section(family[0].family.capitalize(), [ReportTable(["Type", "Rule"], cells)]))
     return sections
 
 
@@ -37,7 +37,7 @@ def operator_report(definition: Definition, rows: Sequence[Row]) -> Report:
     sections = [Section(f"{definition.name} ({definition.family})", [*rules, NOTATION])]
     if attributes:
         key = Toned("`=` gives a default, and `?` marks one that may be left out.", "faint")
-        sections.append(Section("Attributes", [Table(["Attribute", "Takes"], attributes), key]))
+        sections.append(Section("Attributes", [ReportTable(["Attribute", "Takes"], attributes), key]))
     return sections
 
 
@@ -83,6 +83,6 @@ def presets_report(entries: Sequence[PresetEntry]) -> Report:
                 ", ".join(links),
             ]
         )
-    table = Table(["Preset", ">Memory", ">Memory GB/s", ">16-bit TFLOP/s", "Links, GB/s one way"], rows)
+    table = ReportTable(["Preset", ">Memory", ">Memory GB/s", ">16-bit TFLOP/s", "Links, GB/s one way"], rows)
     note = f"The default is {DEFAULT_PRESET}. A last level without a size grows to hold --devices."
     return [Section("Topology presets", [table, Toned(note, "faint")])]

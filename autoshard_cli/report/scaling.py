@@ -7,7 +7,7 @@ from autoshard_cli import figures
 from autoshard_cli.figures import duration, percent, size
 from autoshard_cli.plan.schema import Budget, Plan, PlannedSchedule
 from autoshard_cli.report.background import fits
-from autoshard_cli.report.document import Bar, Block, Cell, Facts, Report, Section, Table, Toned
+from autoshard_cli.report.document import Bar, Block, Cell, Facts, Report, ReportTable, Section, Toned
 from autoshard_cli.report.phrases import mesh_text, named_schedule, topology_text
 
 _EFFICIENT = 0.8
@@ -72,9 +72,9 @@ def scaling_report(name: str, points: Sequence[Point], notes: Sequence[str] = ()
         facts.append(("Note", "; ".join(notes)))
     unit = "Tokens/s" if any(point.tokens_per_second for point in points) else "Samples/s"
     headings = [">Devices", "Target", "Plan", ">Step time", ">Memory", f">{unit}", ">MFU", ">Efficiency", ""]
-    blocks: list[Block] = [Facts(facts), Table(headings, list(map(_row, points)), ["", ">MFU", f">{unit}"])]
+    blocks: list[Block] = [Facts(facts), ReportTable(headings, list(map(_row, points)), ["", ">MFU", f">{unit}"])]
     if budgets := [_budget_row(point, point.budget) for point in fitting if point.budget]:
-        blocks.append(Table([">Devices", ">Days", ">Device-hours", ">Cost", "Best"], budgets))
+        blocks.append(ReportTable([">Devices", ">Days", ">Device-hours", ">Cost", "Best"], budgets))
     refusals = [(f"{point.devices:,}", " ".join(point.reason.split())) for point in points if point.reason]
     return [
         Section(f"Scaling of {name}", blocks),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from autoshard_cli.figures import counted, duration, rough, rough_count, rough_duration, size
-from autoshard_cli.report.document import Cell, Facts, Report, Section, Table, Toned
+from autoshard_cli.report.document import Cell, Facts, Report, ReportTable, Section, Toned
 from autoshard_cli.serving.result import Point, Serving
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def is_answer(result: Serving, point: Point) -> bool:
     return (point.recipe, point.concurrency) == (result.recipe, result.concurrency)
 
 
-def _table(result: Serving, points: Sequence[Point]) -> Table:
+def _table(result: Serving, points: Sequence[Point]) -> ReportTable:
     def verdict(point: Point) -> Cell:
         if is_answer(result, point):
             return Toned("best", "good") if point.meets_targets else Toned("nearest", "warning")
@@ -105,7 +105,7 @@ def _table(result: Serving, points: Sequence[Point]) -> Table:
         ">Memory",
         "Targets",
     ]
-    return Table(headings, rows, [">Memory"])
+    return ReportTable(headings, rows, [">Memory"])
 
 
 def serving_verification_report(result: Serving, found: "Verification") -> Report:
@@ -120,5 +120,5 @@ def serving_verification_report(result: Serving, found: "Verification") -> Repor
     ]
     return [
         Section(f"Verification of serving {result.model} as {result.recipe}", [Facts(facts)]),
-        Section("Largest errors", [Table(["Tensor", ">Relative", "Result"], rows)]),
+        Section("Largest errors", [ReportTable(["Tensor", ">Relative", "Result"], rows)]),
     ]

@@ -4,11 +4,11 @@ from itertools import accumulate, pairwise
 
 from autoshard_cli import figures
 from autoshard_cli.plan.schema import Plan, PlannedOp
-from autoshard_cli.report.document import Table
+from autoshard_cli.report.document import ReportTable
 from autoshard_cli.report.folding import fold, without_indices
 
 
-def stage_table(plan: Plan) -> Table:
+def stage_table(plan: Plan) -> ReportTable:
     """By layers, counted from 0, where stages end between them; else by operators."""
     stages = plan.schedule.stages
     per_stage = plan.devices // stages
@@ -24,7 +24,7 @@ def stage_table(plan: Plan) -> Table:
             operators = "; ".join(map(_span, fold(ops, lambda op: op.chunk)))
         layers = ", ".join(figures.runs(each) for each in chunk_layers[stage::stages] if each)
         rows.append([str(stage), figures.runs(range(stage * per_stage, (stage + 1) * per_stage)), layers, operators])
-    return Table(["Stage", "Ranks", "Layers", "Other operators" if counts else "Operators"], rows)
+    return ReportTable(["Stage", "Ranks", "Layers", "Other operators" if counts else "Operators"], rows)
 
 
 def _is_in_a_layer(op: PlannedOp) -> bool:

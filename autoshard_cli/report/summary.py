@@ -10,7 +10,7 @@ from autoshard_cli.plan.schema import Alternative, Budget, Plan
 from autoshard_cli.report import phrases
 from autoshard_cli.report.background import fits
 from autoshard_cli.report.cautions import cautions
-from autoshard_cli.report.document import Aside, Block, Cell, Code, Facts, Section, Table, Toned
+from autoshard_cli.report.document import Aside, Block, Cell, Code, Facts, ReportTable, Section, Toned
 from autoshard_cli.report.folding import fold
 
 _CONTEXT_METHODS: dict[object, str] = {"ring": "ring attention", "heads": "context cut by heads in attention"}
@@ -136,7 +136,7 @@ def _memory(plan: Plan) -> str | Toned:
     return text if fits(plan) else Toned(f"{text}: does not fit", "bad")
 
 
-def _alternatives(plan: Plan) -> Table:
+def _alternatives(plan: Plan) -> ReportTable:
     def row(alike: list[Alternative]) -> list[Cell]:
         first, names = alike[0], ", ".join(each.target for each in alike)
         if first.step_seconds is None:
@@ -152,4 +152,4 @@ def _alternatives(plan: Plan) -> Table:
 
     fastest_first = sorted(plan.alternatives, key=lambda each: (each.step_seconds is None, each.step_seconds or 0))
     rows = list(map(row, fold(fastest_first, lambda each: each.reason or each.target)))
-    return Table(["Other --target", ">Step time", ">Memory", "Layout, or why there is none"], rows)
+    return ReportTable(["Other --target", ">Step time", ">Memory", "Layout, or why there is none"], rows)

@@ -19,9 +19,9 @@ from autoshard_cli.report.document import (
     Code,
     Facts,
     Report,
+    ReportTable,
     Section,
     Shown,
-    Table,
     Toned,
     visible,
 )
@@ -78,7 +78,7 @@ class _Screen:
 
     def block(self, block: Block) -> list[str]:
         match block:
-            case Table():
+            case ReportTable():
                 choices = (block.shown(_MOST_ROWS, block.spare[:count]) for count in range(len(block.spare) + 1))
                 for shown in choices:
                     if sum(_least_widths(shown)) <= self.room(shown):

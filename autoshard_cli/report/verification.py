@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from autoshard_cli.figures import counted
 from autoshard_cli.plan.schema import Plan
-from autoshard_cli.report.document import Cell, Facts, Report, Section, Table, Toned
+from autoshard_cli.report.document import Cell, Facts, Report, ReportTable, Section, Toned
 from autoshard_cli.report.folding import fold, folded_name, tensor_places
 
 if TYPE_CHECKING:
@@ -40,5 +40,5 @@ def verification_report(plan: Plan, result: "Verification") -> Report:
         for errors in fold(sorted(result.errors, key=lambda error: error.passed), key)
     ]
     title = f"Verification of {plan.model.name} on {counted(plan.devices, 'simulated device')}"
-    table = Table(["Tensor", "Kind", ">Absolute", ">Relative", "Result"], rows, [">Absolute"])
+    table = ReportTable(["Tensor", "Kind", ">Absolute", ">Relative", "Result"], rows, [">Absolute"])
     return [Section(title, [Facts(facts)]), *([Section("Largest errors", [table])] if rows else [])]

@@ -6,7 +6,7 @@ import numpy as np
 
 from autoshard_cli.cost.kernels import Size
 from autoshard_cli.serving.engine import STEP_TOKENS
-from autoshard_cli.serving.layouts import Layout
+from autoshard_cli.serving.layouts import ServingLayout
 from autoshard_cli.serving.step import Step, StepTime
 from autoshard_cli.serving.work import StageWork
 from autoshard_cli.sharding.layout import Floats
@@ -19,7 +19,7 @@ class Latency(NamedTuple):
 
 
 def steady_state(
-    time: StepTime, work: StageWork, layout: Layout, asked: Floats, room: Size, inputs: Size, outputs: Size
+    time: StepTime, work: StageWork, layout: ServingLayout, asked: Floats, room: Size, inputs: Size, outputs: Size
 ) -> Latency:
     """`asked` requests are in flight at one replica. Those that its cache has `room` for run, and the others wait.
 

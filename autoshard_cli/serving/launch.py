@@ -10,7 +10,7 @@ from autoshard_cli.frameworks.source import quoted
 from autoshard_cli.graph.architecture import Attention
 from autoshard_cli.models.scans import STATE_DTYPE
 from autoshard_cli.serving.engine import STEP_TOKENS
-from autoshard_cli.serving.layouts import Layout
+from autoshard_cli.serving.layouts import ServingLayout
 from autoshard_cli.serving.model import ServedModel
 from autoshard_cli.serving.search import ServingSearch
 from autoshard_cli.serving.weights import checkpoint_format
@@ -18,7 +18,7 @@ from autoshard_cli.serving.weights import checkpoint_format
 TITLES = {"vllm": "vLLM", "sglang": "SGLang"}
 
 
-def objections(engine: str, layout: Layout, topology: Topology) -> Iterator[str]:
+def objections(engine: str, layout: ServingLayout, topology: Topology) -> Iterator[str]:
     """Each follows the engine's name."""
     stage, server, devices = layout.stage, topology.server_devices, layout.stage.devices * layout.pp
     if engine == "vllm" and stage.ep > 1 and stage.etp > 1:

@@ -37,7 +37,7 @@ class Stage(NamedTuple):
         return Recipe(dp=replicas * self.attention_dp, tp=self.tp, pp=pp, ep=self.ep, etp=self.etp)
 
 
-class Layout(NamedTuple):
+class ServingLayout(NamedTuple):
     stage: Stage
     pp: int
     replicas: int
@@ -47,7 +47,7 @@ class Layout(NamedTuple):
         return self.stage.recipe(self.pp, self.replicas)
 
 
-def layout_of(recipe: Recipe, model: ServedModel, devices: int) -> Layout:
+def layout_of(recipe: Recipe, model: ServedModel, devices: int) -> ServingLayout:
     """Engines never repeat experts inside a replica, so the part of `tp` that `ep` leaves cuts each expert."""
     if recipe.cp > 1 or recipe.fsdp:
         raise InputError(f"recipe {recipe}: cp and fsdp are for training", "Serving has dp, tp, pp, ep and etp.")
@@ -62,7 +62,7 @@ def layout_of(recipe: Recipe, model: ServedModel, devices: int) -> Layout:
     ranks, spare = divmod(ep * etp, recipe.tp) if model.experts else (1, 0)
     if spare or recipe.dp % ranks:
         raise InputError(f"recipe {recipe}: ep * etp must be a multiple of tp, and divide dp * tp")
-    layout = Layout(Stage(recipe.tp, ranks, ep, etp), recipe.pp, recipe.dp // ranks)
+    layout = ServingLayout(Stage(recipe.tp, ranks, ep, etp), recipe.pp, recipe.dp // ranks)
     if recipe.pp > len(model.architecture.layers):
         raise InputError(f"recipe {recipe}: pp is more than the {len(model.architecture.layers)} layers")
     if cause := next(_obstacles(layout.stage, model), None):
@@ -70,7 +70,7 @@ def layout_of(recipe: Recipe, model: ServedModel, devices: int) -> Layout:
     return layout
 
 
-def every_layout(model: ServedModel, devices: int) -> Iterator[Layout]:
+def every_layout(model: ServedModel, devices: int) -> Iterator[ServingLayout]:
     """The simplest first. Experts are shared out whole or each is cut, never both."""
     for width in (each for each in divisors(devices) if each <= _WIDEST_STAGE):
         stages = [Stage(width, 1, 1, width if model.experts else 1)]
@@ -80,7 +80,7 @@ def every_layout(model: ServedModel, devices: int) -> Iterator[Layout]:
             if next(_obstacles(stage, model), None) is None:
                 for pp in divisors(devices // width):
                     if pp <= min(_MOST_STAGES, len(model.architecture.layers)):
-                        yield Layout(stage, pp, devices // width // pp)
+                        yield ServingLayout(stage, pp, devices // width // pp)
 
 
 def _obstacles(stage: Stage, model: ServedModel) -> Iterator[str]:

@@ -13,7 +13,7 @@ from autoshard_cli.figures import counted, duration, size
 from autoshard_cli.graph.architecture import Architecture
 from autoshard_cli.serving.batching import steady_state
 from autoshard_cli.serving.engine import MOST_REQUESTS, fitted_engine
-from autoshard_cli.serving.layouts import Layout, Stage, every_layout, layout_of
+from autoshard_cli.serving.layouts import ServingLayout, Stage, every_layout, layout_of
 from autoshard_cli.serving.memory import StageMemory
 from autoshard_cli.serving.model import ServedModel
 from autoshard_cli.serving.options import ServingOptions
@@ -28,7 +28,7 @@ _FRONTIER_POINTS = 10
 class Curve(NamedTuple):
     """One layout, by concurrency."""
 
-    layout: Layout
+    layout: ServingLayout
     memory: StageMemory
     concurrency: Floats
     ttft: Floats
@@ -48,7 +48,7 @@ class ServingSearch:
         model: Architecture,
         topology: Topology,
         options: ServingOptions,
-        admits: Callable[[Layout], bool] = lambda _: True,
+        admits: Callable[[ServingLayout], bool] = lambda _: True,
     ) -> None:
         self.name, self.topology, self.options = name, topology, options
         self.model = ServedModel(model, options, topology.device, batch=2 * topology.devices)
@@ -68,7 +68,7 @@ class ServingSearch:
         self.curves.sort(key=lambda curve: (curve.excess[curve.best], -curve.throughput[curve.best]))
         self.best = self.curves[0]
 
-    def _curve(self, layout: Layout, memory: StageMemory) -> Curve:
+    def _curve(self, layout: ServingLayout, memory: StageMemory) -> Curve:
         options, ranks = self.options, layout.recipe.dp
         if options.concurrency:
             concurrency = np.array([float(options.concurrency)])

@@ -17,7 +17,7 @@ from autoshard_cli.ops.kernel import Array
 from autoshard_cli.plan.options import Options
 from autoshard_cli.plan.schema import Plan
 from autoshard_cli.planner.planner import make_plan
-from autoshard_cli.serving.layouts import Layout
+from autoshard_cli.serving.layouts import ServingLayout
 from autoshard_cli.verify.draw import draw
 from autoshard_cli.verify.reading import read_executable
 from autoshard_cli.verify.reference import run_unsharded
@@ -33,7 +33,7 @@ _WIDTH = 12
 _DTYPE = "float32"
 
 
-def verify_serving(model: Architecture, layout: Layout, topology: Topology) -> Verification:
+def verify_serving(model: Architecture, layout: ServingLayout, topology: Topology) -> Verification:
     twin, batch = small_twin(model, layout), 2 * layout.stage.attention_dp
     whole = build_step(twin, batch, _LENGTH, _DTYPE, None)
     drawn = draw(whole, trained=False).values
@@ -56,7 +56,7 @@ def verify_serving(model: Architecture, layout: Layout, topology: Topology) -> V
     return Verification(divergence is None, tuple(errors), divergence, _ran(twin, layout), _not_run(layout))
 
 
-def step_plan(graph: Graph, layout: Layout, topology: Topology) -> Plan:
+def step_plan(graph: Graph, layout: ServingLayout, topology: Topology) -> Plan:
     """The planner's own, for one replica."""
     recipe = layout.stage.recipe(layout.pp).model_copy(update={"sp": 0})
     options = Options(phase="inference", target="any", recipe=recipe, zero=0, memory="none", interleave=1, microbatch=2)
@@ -78,7 +78,7 @@ def _simulate(
     return simulation.errors, simulation.divergence
 
 
-def small_twin(model: Architecture, layout: Layout) -> Architecture:
+def small_twin(model: Architecture, layout: ServingLayout) -> Architecture:
     """It keeps every kind of layer, and the counts of heads and experts."""
     width = 2 * lcm(layout.stage.tp, layout.stage.etp)
     kinds = [_small_layer(kind, width) for kind in dict.fromkeys(model.layers)]
@@ -101,7 +101,7 @@ def _small_layer(layer: Layer, width: int) -> Layer:
     return replace(layer, mixer=mixer, mlp=mlp)
 
 
-def _ran(twin: Architecture, layout: Layout) -> tuple[str, ...]:
+def _ran(twin: Architecture, layout: ServingLayout) -> tuple[str, ...]:
     devices = counted(layout.stage.devices * layout.pp, "simulated device")
     return (
         f"Two chunks of prefill and two steps of decode ran on {devices}, each from the cache that the last one left.",
@@ -112,7 +112,7 @@ def _ran(twin: Architecture, layout: Layout) -> tuple[str, ...]:
     )
 
 
-def _not_run(layout: Layout) -> tuple[str, ...]:
+def _not_run(layout: ServingLayout) -> tuple[str, ...]:
     said = ["The real sizes, quantised numbers and an engine's own kernels were not run."]
     if layout.replicas > 1:
         said.append(f"One of the {layout.replicas} replicas ran: they exchange nothing.")

@@ -9,16 +9,16 @@ import autograd.numpy as np
 
 from autoshard_cli.ops.kernel import Array
 from autoshard_cli.ops.rule import Shape
-from autoshard_cli.verify.executable import Axes, Axis, Layout, Transfer, Transfers, count
+from autoshard_cli.verify.executable import Axes, Transfer, Transfers, WorkerAxis, WorkerLayout, count
 
 
 class _Grid:
     """The workers, unfolded so that each of some axes is a dimension."""
 
-    def __init__(self, workers: int, axes: Iterable[Axis]) -> None:
+    def __init__(self, workers: int, axes: Iterable[WorkerAxis]) -> None:
         self.workers = workers
         self.shape: list[int] = []
-        self.place: dict[Axis, int] = {}
+        self.place: dict[WorkerAxis, int] = {}
         for axis in sorted(set(axes), reverse=True):
             self.shape += [workers // (axis.stride * axis.size), axis.size]
             self.place[axis] = len(self.shape) - 1
@@ -29,18 +29,18 @@ class _Grid:
         piece = value.shape[len(self.shape) :]
         return np.reshape(np.broadcast_to(value, (*self.shape, *piece)), (self.workers, *piece))
 
-    def combine(self, value: Array, axis: Axis, how: str) -> Array:
+    def combine(self, value: Array, axis: WorkerAxis, how: str) -> Array:
         place = self.place[axis]
         if how == "prod":  # the gradient of np.prod divides by its terms, which may be zero
             return reduce(mul, (value[(slice(None),) * place + (slice(i, i + 1),)] for i in range(axis.size)))
         return getattr(np, how)(value, axis=place, keepdims=True)
 
-    def join(self, value: Array, axis: Axis, dim: int) -> Array:
+    def join(self, value: Array, axis: WorkerAxis, dim: int) -> Array:
         at = len(self.shape) + dim
         value = np.swapaxes(np.expand_dims(value, at), self.place[axis], at)
         return np.reshape(value, (*value.shape[:at], axis.size * value.shape[at + 1], *value.shape[at + 2 :]))
 
-    def part(self, value: Array, axis: Axis, dim: int) -> Array:
+    def part(self, value: Array, axis: WorkerAxis, dim: int) -> Array:
         at, place, shape = len(self.shape) + dim, self.place[axis], value.shape
         value = np.reshape(value, (*shape[:at], axis.size, shape[at] // axis.size, *shape[at + 1 :]))
         if shape[place] == 1:
@@ -49,7 +49,7 @@ class _Grid:
         return np.moveaxis(np.moveaxis(value, (place, at), (0, 1))[own, own], 0, place)
 
 
-def deal(whole: Array, layout: Layout, workers: int) -> Array:
+def deal(whole: Array, layout: WorkerLayout, workers: int) -> Array:
     """Every worker's slice of a whole tensor."""
     grid = _Grid(workers, (axis for axes in layout.dims for axis in axes))
     value = np.reshape(whole, (1,) * len(grid.shape) + np.shape(whole))

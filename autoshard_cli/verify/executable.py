@@ -11,22 +11,22 @@ from math import prod
 from typing import NamedTuple
 
 
-class Axis(NamedTuple):
+class WorkerAxis(NamedTuple):
     """A worker's coordinate is `worker // stride % size`. Axes of size 1 are left out everywhere."""
 
     stride: int
     size: int
 
 
-Axes = tuple[Axis, ...]
+Axes = tuple[WorkerAxis, ...]
 Cuts = tuple[int, ...]
 
 
-def count(axes: Iterable[Axis]) -> int:
+def count(axes: Iterable[WorkerAxis]) -> int:
     return prod(axis.size for axis in axes)
 
 
-class Layout(NamedTuple):
+class WorkerLayout(NamedTuple):
     dims: tuple[Axes, ...]  # what cuts each dimension, major first
     partial: Axes = ()
 
@@ -43,8 +43,8 @@ def _cuts(dims: tuple[Axes, ...]) -> Cuts:
 class Transfer(NamedTuple):
     group: Axes
     reduce: str | None = None  # over the axes of the group that are not joined
-    concat: tuple[tuple[Axis, int], ...] = ()
-    split: tuple[tuple[Axis, int], ...] = ()
+    concat: tuple[tuple[WorkerAxis, int], ...] = ()
+    split: tuple[tuple[WorkerAxis, int], ...] = ()
     flat: bool = False
     divisor: int = 1  # of the gradient
 
@@ -59,7 +59,7 @@ class Transfer(NamedTuple):
         return Transfer((), split=self.concat, flat=self.flat)
 
 
-def _along(pairs: tuple[tuple[Axis, int], ...], dim: int) -> int:
+def _along(pairs: tuple[tuple[WorkerAxis, int], ...], dim: int) -> int:
     return count(axis for axis, each in pairs if each == dim)
 
 
@@ -68,15 +68,15 @@ Transfers = tuple[Transfer, ...]
 
 class Input(NamedTuple):
     transfers: Transfers
-    layout: Layout  # after them
+    layout: WorkerLayout  # after them
 
 
 class Output(NamedTuple):
-    computed: Layout  # by the kernel
+    computed: WorkerLayout  # by the kernel
     transfers: Transfers
-    layout: Layout  # after them
+    layout: WorkerLayout  # after them
     shared: Transfers
-    published: Layout  # after those
+    published: WorkerLayout  # after those
 
 
 class Instruction(NamedTuple):
@@ -100,7 +100,7 @@ class Sync(NamedTuple):
 class Leaf(NamedTuple):
     """A graph input or a parameter."""
 
-    layout: Layout
+    layout: WorkerLayout
     gathers: Mapping[int, Transfers]  # from what is stored to `layout`, for each stage that holds it
     shared: Transfers
     syncs: tuple[Sync, ...] = ()
@@ -126,7 +126,7 @@ class Executable:
 
     @property
     def pass_axes(self) -> Axes:
-        return (Axis(len(self.ranks), self.passes),) if self.passes > 1 else ()
+        return (WorkerAxis(len(self.ranks), self.passes),) if self.passes > 1 else ()
 
     def rank(self, stage: int, worker: int) -> int:
         return stage * self.stage_size + self.ranks[worker % len(self.ranks)]

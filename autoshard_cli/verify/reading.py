@@ -9,16 +9,16 @@ from autoshard_cli.ops.rule import Cut, Dims, Rule
 from autoshard_cli.plan.schema import Plan, PlannedOp, TensorUse
 from autoshard_cli.verify.executable import (
     Axes,
-    Axis,
     Cuts,
     Executable,
     Input,
     Instruction,
-    Layout,
     Leaf,
     Output,
     Transfer,
     Transfers,
+    WorkerAxis,
+    WorkerLayout,
     count,
 )
 from autoshard_cli.verify.parameters import read_parameter
@@ -31,14 +31,16 @@ def read_executable(graph: Graph, plan: Plan) -> Executable:
 
 
 @lru_cache(maxsize=4096)
-def _layout(dims: Dims, factors: tuple[Axes, ...], partial: Axes = ()) -> Layout:
-    return Layout(tuple(tuple(axis for factor in dim for axis in factors[factor]) for dim in dims), partial)
+def _layout(dims: Dims, factors: tuple[Axes, ...], partial: Axes = ()) -> WorkerLayout:
+    return WorkerLayout(tuple(tuple(axis for factor in dim for axis in factors[factor]) for dim in dims), partial)
 
 
 class _Walk:
     def __init__(self, graph: Graph, plan: Plan) -> None:
         self.graph, self.plan, self.reader = graph, plan, Reader(plan)
-        self.passes = (Axis(self.reader.devices, plan.schedule.microbatches),) if plan.schedule.microbatches > 1 else ()
+        self.passes = (
+            (WorkerAxis(self.reader.devices, plan.schedule.microbatches),) if plan.schedule.microbatches > 1 else ()
+        )
         self.batch = trace_axis(graph, "batch", 0)
         self.parameters = {parameter.name: parameter for parameter in plan.parameters}
         self.leaves: dict[str, Leaf] = {}
@@ -135,7 +137,7 @@ class _Walk:
             if factors[minor] and count(factors[major]) != rule.factors[major].size:
                 raise self.reader.fault(f"its cut of {rule.factors[minor].name!r} leaves slices with gaps")
 
-    def _stated(self, use: TensorUse, planned: PlannedOp) -> Layout:
+    def _stated(self, use: TensorUse, planned: PlannedOp) -> WorkerLayout:
         layout, shape = self.reader.layout(planned.device_matrix, use.map, use.partial), self._shape(use.tensor)
         if tuple(use.shape) != shape or not divides(layout.cuts, shape) or use.slice != piece(shape, layout.cuts):
             raise self.reader.fault(f"the shape, map and slice of {use.tensor!r} do not fit its shape {list(shape)}")
@@ -144,7 +146,7 @@ class _Walk:
     def _shape(self, name: str) -> tuple[int, ...]:
         return self.graph.tensors[name].shape
 
-    def _feed(self, op: Op, slot: int, layout: Layout, constant: bool) -> Transfers:
+    def _feed(self, op: Op, slot: int, layout: WorkerLayout, constant: bool) -> Transfers:
         reader, name = self.reader, op.inputs[slot]
         if name not in self.cuts:
             self._leaf(name, layout)
@@ -157,7 +159,7 @@ class _Walk:
             raise reader.fault(f"{name!r} arrives in slices of {got}, but the operator needs {wanted}")
         return transfers
 
-    def _leaf(self, name: str, first_use: Layout) -> None:
+    def _leaf(self, name: str, first_use: WorkerLayout) -> None:
         if name in self.graph.inputs:
             leaf = Leaf(self._arrival(name, first_use), dict.fromkeys(range(self.plan.schedule.stages), ()), ())
         elif name in self.parameters:
@@ -167,7 +169,7 @@ class _Walk:
             raise self.reader.fault(f"the plan does not say how parameter {name!r} is held")
         self.leaves[name] = leaf._replace(shared=self._publish(name, leaf.layout, set(leaf.gathers)))
 
-    def _arrival(self, name: str, first_use: Layout) -> Layout:
+    def _arrival(self, name: str, first_use: WorkerLayout) -> WorkerLayout:
         """An input comes as its first consumer wants it, unless the plan says how it comes."""
         listed = next((each for each in self.plan.inputs if each.tensor == name), None)
         if listed is None:
@@ -178,9 +180,9 @@ class _Walk:
             raise self.reader.fault(f"the map {listed.map} of input {name!r} does not fit its shape")
         return layout
 
-    def _in_passes(self, layout: Layout, dim: int | None, summed: bool = False) -> Layout:
+    def _in_passes(self, layout: WorkerLayout, dim: int | None, summed: bool = False) -> WorkerLayout:
         dims = tuple(self.passes + axes if at == dim else axes for at, axes in enumerate(layout.dims))
-        return Layout(dims, layout.partial + (self.passes if summed else ()))
+        return WorkerLayout(dims, layout.partial + (self.passes if summed else ()))
 
     def _exchange(self, op: Op, index: int, batch: int | None) -> Transfers:
         exchange = op.rule.exchanges[index]
@@ -217,7 +219,7 @@ class _Walk:
             raise reader.fault(f"the shared steps of {name!r} leave slices of {got}, which its shared map denies")
         return Output(computed, transfers, layout, shared, published)
 
-    def _publish(self, name: str, layout: Layout, stages: set[int]) -> Transfers:
+    def _publish(self, name: str, layout: WorkerLayout, stages: set[int]) -> Transfers:
         """Follow a tensor through its shared steps and its Sends, and return the first."""
         reader, home = self.reader, self.reader.stage
         shared, self.cuts[name] = reader.follow(reader.take("shared", name), self._shape(name), layout.cuts)

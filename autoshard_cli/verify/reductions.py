@@ -7,19 +7,21 @@ from math import prod
 from typing import Any
 
 from autoshard_cli.graph.model import Graph
-from autoshard_cli.verify.executable import Axis, Executable, count
+from autoshard_cli.verify.executable import Executable, WorkerAxis, count
 
 
 def with_passes(executable: Executable, passes: int) -> Executable:
     devices = len(executable.ranks)
-    return replace(_mapped(executable, lambda a: Axis(devices, passes) if a.stride == devices else a), passes=passes)
+    return replace(
+        _mapped(executable, lambda a: WorkerAxis(devices, passes) if a.stride == devices else a), passes=passes
+    )
 
 
-def finest_axes(executable: Executable) -> list[Axis]:
+def finest_axes(executable: Executable) -> list[WorkerAxis]:
     """The axes of which all the executable's are made, minor first. Empty if its device matrices do not nest."""
     edges = {1, len(executable.ranks)}
 
-    def note(axis: Axis) -> Axis:
+    def note(axis: WorkerAxis) -> WorkerAxis:
         if axis.stride < len(executable.ranks):
             edges.update((axis.stride, axis.stride * axis.size))
         return axis
@@ -27,17 +29,17 @@ def finest_axes(executable: Executable) -> list[Axis]:
     _mapped(executable, note)
     if any(high % low for low, high in pairwise(sorted(edges))):
         return []
-    return [Axis(low, high // low) for low, high in pairwise(sorted(edges))]
+    return [WorkerAxis(low, high // low) for low, high in pairwise(sorted(edges))]
 
 
-def with_axes(graph: Graph, executable: Executable, sizes: Mapping[Axis, int]) -> Executable:
+def with_axes(graph: Graph, executable: Executable, sizes: Mapping[WorkerAxis, int]) -> Executable:
     """The executable with each of its finest axes, minor first, cut down to its first few devices."""
     edges, ranks = {1: 1}, [0]
     for axis, size in sizes.items():
         edges[axis.stride * axis.size] = edges[axis.stride] * size
         ranks = [place * axis.stride + rank for place in range(size) for rank in ranks]
     edges[executable.workers] = len(ranks) * executable.passes
-    smaller = _mapped(executable, lambda a: Axis(edges[a.stride], edges[a.stride * a.size] // edges[a.stride]))
+    smaller = _mapped(executable, lambda a: WorkerAxis(edges[a.stride], edges[a.stride * a.size] // edges[a.stride]))
     smaller = replace(smaller, ranks=tuple(ranks))
     if executable.divisor is None:
         return smaller
@@ -51,9 +53,9 @@ def _loss_copies(graph: Graph, executable: Executable) -> int:
     return executable.workers // (prod(layout.cuts) * count(layout.partial))
 
 
-def _mapped(executable: Executable, change: Callable[[Axis], Axis]) -> Executable:
+def _mapped(executable: Executable, change: Callable[[WorkerAxis], WorkerAxis]) -> Executable:
     def visit(part: Any) -> Any:
-        if isinstance(part, Axis):
+        if isinstance(part, WorkerAxis):
             return change(part)
         if isinstance(part, dict):
             return {key: visit(each) for key, each in part.items()}

@@ -12,7 +12,7 @@ from autoshard_cli.ops.rule import Shape
 from autoshard_cli.verify.calculus import linearise, slots_among
 from autoshard_cli.verify.collectives import apply_all, deal, total
 from autoshard_cli.verify.devices import run_instruction
-from autoshard_cli.verify.executable import Executable, Layout, Transfers, count
+from autoshard_cli.verify.executable import Executable, Transfers, WorkerLayout, count
 from autoshard_cli.verify.result import Divergence, TensorError
 from autoshard_cli.verify.steps import FaultyPlanError, piece
 from autoshard_cli.verify.truth import TOLERANCE, Deviation, Truth, difference
@@ -27,7 +27,7 @@ class Simulation:
         self.divergence: Divergence | None = None
         self.ratios: dict[str, float | None] = {}  # of each wrong gradient to the true one, if it is a multiple
         self._held: dict[tuple[str, int | None], Array] = {}
-        self._layouts: dict[str, Layout] = {}  # in which each computed tensor was last compared
+        self._layouts: dict[str, WorkerLayout] = {}  # in which each computed tensor was last compared
         self._operands: dict[str, list[Array]] = {}
 
     def forward(self) -> None:
@@ -85,7 +85,7 @@ class Simulation:
             return self._held[key]
         return self._settle(op, name, apply_all(self._held[key], transfers), layout, "its input")[0]
 
-    def _settle(self, op: Op, name: str, value: Array, layout: Layout, role: str) -> tuple[Array, Deviation]:
+    def _settle(self, op: Op, name: str, value: Array, layout: WorkerLayout, role: str) -> tuple[Array, Deviation]:
         """Compare a value. One that agrees takes one device's rounding, which then cannot flip a comparison later."""
         expected = self._deal(name, layout)
         if value.shape != expected.shape:  # two axes of one size were mixed up, and only one of them was shortened
@@ -156,10 +156,10 @@ class Simulation:
     def _key(self, name: str, stage: int) -> tuple[str, int | None]:
         return name, stage if name in self.graph.parameters else None
 
-    def _deal(self, name: str, layout: Layout) -> Array:
+    def _deal(self, name: str, layout: WorkerLayout) -> Array:
         return deal(self.truths[name].value, layout, self.executable.workers)
 
-    def _piece(self, name: str, layout: Layout) -> Shape:
+    def _piece(self, name: str, layout: WorkerLayout) -> Shape:
         return tuple(piece(self.graph.tensors[name].shape, layout.cuts))
 
     def _stored(self, name: str, whole: Array, stage: int) -> Array:

@@ -7,7 +7,7 @@ from math import prod
 
 from autoshard_cli.ops.rule import Shape
 from autoshard_cli.plan.schema import Map, Plan, Step, map_axes
-from autoshard_cli.verify.executable import Axes, Axis, Cuts, Layout, Transfer, Transfers
+from autoshard_cli.verify.executable import Axes, Cuts, Transfer, Transfers, WorkerAxis, WorkerLayout
 from autoshard_cli.verify.result import Divergence
 
 _MUST_AND_MAY = {
@@ -68,13 +68,13 @@ class Reader:
             raise self.fault(f"the device matrix {matrix} does not hold the {self.devices} devices of a stage")
         if len(set(numbers)) < len(numbers) or not all(0 <= number < len(matrix) for number in numbers):
             raise self.fault(f"{list(numbers)} are not distinct axes of the device matrix {matrix}")
-        found = (Axis(prod(matrix[len(matrix) - number :]), matrix[-1 - number]) for number in numbers)
+        found = (WorkerAxis(prod(matrix[len(matrix) - number :]), matrix[-1 - number]) for number in numbers)
         return tuple(axis for axis in found if axis.size > 1)
 
-    def layout(self, matrix: Sequence[int], entries: Map, partial: Sequence[int] = ()) -> Layout:
+    def layout(self, matrix: Sequence[int], entries: Map, partial: Sequence[int] = ()) -> WorkerLayout:
         dims = list(map(map_axes, entries))
         self.axes(matrix, [*partial, *(number for numbers in dims for number in numbers)])
-        return Layout(tuple(self.axes(matrix, numbers) for numbers in dims), self.axes(matrix, sorted(partial)))
+        return WorkerLayout(tuple(self.axes(matrix, numbers) for numbers in dims), self.axes(matrix, sorted(partial)))
 
     def transfer(self, step: Step, kinds: Sequence[str] = _MOVING) -> Transfer:
         if step.kind not in kinds:
@@ -98,7 +98,7 @@ class Reader:
             raise self.fault(f"{describe(step)} has the axes {step.axes}, but joins or scatters along others")
         return transfer._replace(divisor=members) if step.mean else transfer
 
-    def _pairs(self, step: Step, pairs: Sequence[tuple[int, int]]) -> tuple[tuple[Axis, int], ...]:
+    def _pairs(self, step: Step, pairs: Sequence[tuple[int, int]]) -> tuple[tuple[WorkerAxis, int], ...]:
         self.axes(step.device_matrix, [number for number, _ in pairs])
         return tuple((axis, dim) for number, dim in pairs for axis in self.axes(step.device_matrix, [number]))
 

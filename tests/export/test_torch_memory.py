@@ -8,7 +8,7 @@ import pytest
 
 from autoshard_cli import api
 from autoshard_cli.frameworks.torch.memory import NativeMemory, optimizer_of
-from autoshard_cli.frameworks.torch.run import Run
+from autoshard_cli.frameworks.torch.run import RunSettings
 from autoshard_cli.frameworks.torch.units import parts_of
 from autoshard_cli.frameworks.torchtitan.memory import TitanMemory
 from autoshard_cli.plan.options import Recipe
@@ -23,7 +23,7 @@ def test_equal_layers_count_as_if_each_were_a_kind_of_its_own(config):
     unlike = replace(parts, kinds=tuple(kind._replace() for kind in parts.kinds))
     for _ in range(40):
         stages, chunks = rng.choice([(1, (32,)), (2, (17, 15)), (2, (9, 4, 3, 16))])
-        run = Run(
+        run = RunSettings(
             Recipe(dp=rng.choice([2, 6]), tp=rng.choice([1, 2]), pp=stages),
             zero=rng.randrange(4),
             microbatch=1,

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from autoshard_cli.frameworks.megatron.model_flags import model_flags
-from autoshard_cli.frameworks.megatron.stack import Stack
+from autoshard_cli.frameworks.megatron.stack import MegatronModel
 from autoshard_cli.graph.architecture import (
     UNSTATED_ROPE,
     Attention,
@@ -101,7 +101,7 @@ def test_a_built_graph_is_recognised_as_its_config_or_not_at_all(tmp_path, confi
     found_flags, stated_flags = (
         {
             flag: value
-            for flag, value in model_flags(Stack(model, 8), 64).items()
+            for flag, value in model_flags(MegatronModel(model, 8), 64).items()
             if not any(w in flag for w in untraced)
         }
         for model in (found, graph.architecture)

@@ -5,7 +5,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from autoshard_cli import api
-from autoshard_cli.report.document import Facts, Section, Table
+from autoshard_cli.report.document import Facts, ReportTable, Section
 from autoshard_cli.report.html.page import render_html
 from autoshard_cli.report.html.plan_page import render_plan_page
 from autoshard_cli.report.markdown import render_markdown
@@ -32,7 +32,7 @@ class Page(HTMLParser):
 
 
 def report(name):
-    return [Section(name, [name, Facts([("label", name)]), Table(["heading", "other"], [[name, "x"]])])]
+    return [Section(name, [name, Facts([("label", name)]), ReportTable(["heading", "other"], [[name, "x"]])])]
 
 
 def from_markdown(sections):

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.model import CostModel, Policy
-from autoshard_cli.errors import Problem
+from autoshard_cli.errors import Diagnostic
 from autoshard_cli.figures import size
 from autoshard_cli.frameworks import features
 from autoshard_cli.frameworks.base import Framework, Workload
@@ -40,7 +40,7 @@ class DeepSpeed(Framework):
 
     def objections(
         self, workload: Workload, configuration: Configuration, plan: Plan | None = None
-    ) -> Iterator[Problem]:
+    ) -> Iterator[Diagnostic]:
         yield from _to_the_model(workload)
         yield from super().objections(workload, configuration, plan)
         yield from features.pipeline(self, configuration)
@@ -99,7 +99,7 @@ class DeepSpeed(Framework):
             )
         return told
 
-    def _to_the_recipe(self, recipe: Recipe) -> Iterator[Problem]:
+    def _to_the_recipe(self, recipe: Recipe) -> Iterator[Diagnostic]:
         fix = f"It runs --recipe dp={recipe.devices}."
         for name, reason in _UNCUT.items():
             if getattr(recipe, name) > 1:
@@ -107,7 +107,7 @@ class DeepSpeed(Framework):
         if recipe.fsdp not in (None, recipe.dp):
             yield self.cannot(f"fsdp={recipe.fsdp}: ZeRO shards over all the replicas", fix)
 
-    def _to_recomputation(self, workload: Workload, configuration: Configuration) -> Iterator[Problem]:
+    def _to_recomputation(self, workload: Workload, configuration: Configuration) -> Iterator[Diagnostic]:
         if configuration.recompute == "selective":
             yield self.cannot("selective recomputation: Trainer recomputes whole layers")
         elif configuration.recompute == "full" and (every := recomputed_every(workload, configuration)) != 1:
@@ -153,11 +153,11 @@ def _habits(workload: Workload) -> Habits:
 
 
 @lru_cache(maxsize=8)
-def _to_the_model(workload: Workload) -> list[Problem]:
+def _to_the_model(workload: Workload) -> list[Diagnostic]:
     """The objections that hold under every configuration."""
     graph, options, cannot = workload.graph, workload.options, FRAMEWORK.cannot
     if graph.config is None:
-        return [Problem("DeepSpeed runs a model of transformers, so it needs a config.json", "Give the model's.")]
+        return [Diagnostic("DeepSpeed runs a model of transformers, so it needs a config.json", "Give the model's.")]
     problems = [*features.fp8(FRAMEWORK, workload), *features.untrue_gradients(FRAMEWORK, workload)]
     if not workload.training:
         problems.append(cannot("a plan for inference", "Its file configures training: leave out --phase."))

@@ -6,7 +6,7 @@ from math import gcd, prod
 
 from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.model import CostModel, Policy
-from autoshard_cli.errors import Problem
+from autoshard_cli.errors import Diagnostic
 from autoshard_cli.factoring import divisors
 from autoshard_cli.frameworks import features
 from autoshard_cli.frameworks.base import Framework, Workload
@@ -37,14 +37,14 @@ class Jax(Framework):
 
     def objections(
         self, workload: Workload, configuration: Configuration, plan: Plan | None = None
-    ) -> Iterator[Problem]:
+    ) -> Iterator[Diagnostic]:
         yield from super().objections(workload, configuration, plan)
         yield from features.pipeline(self, configuration)
         if not (workload.training and loss_reduction(workload.graph)):
             unless = " unless it trains a model whose only result is a mean or a sum over the batch"
             yield from features.microbatches(self, configuration, unless)
         for problem in features.zero(self, configuration, plan, 1, 2):
-            yield Problem(problem.cause, "Give --zero 3, which shards the weights with their optimizer state.")
+            yield Diagnostic(problem.cause, "Give --zero 3, which shards the weights with their optimizer state.")
         yield from features.fp8(self, workload)
         yield from features.untrue_gradients(self, workload)
         if plan and configuration.stages == 1:
@@ -91,9 +91,9 @@ class MaxText(JaxRecipes):
 
     def objections(
         self, workload: Workload, configuration: Configuration, plan: Plan | None = None
-    ) -> Iterator[Problem]:
+    ) -> Iterator[Diagnostic]:
         yield from super().objections(workload, configuration, plan)
-        yield from map(Problem, maxtext_obstacles(workload, configuration))
+        yield from map(Diagnostic, maxtext_obstacles(workload, configuration))
 
     def habits(self, workload: Workload) -> Habits:
         return replace(super().habits(workload), balances_context=True)

@@ -7,14 +7,14 @@ from math import gcd, lcm
 
 from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.model import CostModel, Policy
-from autoshard_cli.errors import Problem
+from autoshard_cli.errors import Diagnostic
 from autoshard_cli.frameworks import features
 from autoshard_cli.frameworks.base import Framework, Workload
 from autoshard_cli.frameworks.megatron.cluster import Cluster
 from autoshard_cli.frameworks.megatron.layout_limits import cluster_needs, configuration_needs, recipe_needs
 from autoshard_cli.frameworks.megatron.memory import KernelChoices, MegatronMemory
 from autoshard_cli.frameworks.megatron.model_limits import departures, stack_of
-from autoshard_cli.frameworks.megatron.stack import Stack
+from autoshard_cli.frameworks.megatron.stack import MegatronModel
 from autoshard_cli.ops.registry import Family
 from autoshard_cli.ops.rule import Role
 from autoshard_cli.plan.options import Switches
@@ -32,15 +32,15 @@ class Megatron(Framework):
 
     def objections(
         self, workload: Workload, configuration: Configuration, plan: Plan | None = None
-    ) -> Iterator[Problem]:
+    ) -> Iterator[Diagnostic]:
         yield from super().objections(workload, configuration, plan)
         yield from _to_the_model(workload)
         stack, recipe = stack_of(workload.model), configuration.recipe
-        if isinstance(stack, Stack):
+        if isinstance(stack, MegatronModel):
             needs = [*recipe_needs(stack, recipe)] if recipe else []
             needs += configuration_needs(stack, configuration)
             needs += cluster_needs(stack, configuration, Cluster.of(workload))
-            yield from (Problem(f"Megatron-LM needs {need}") for need in needs)
+            yield from (Diagnostic(f"Megatron-LM needs {need}") for need in needs)
 
     def default_switches(self, workload: Workload) -> Switches:
         """The fused loss is off because it holds 10 bytes for each logit, where the plain one holds 6."""
@@ -86,20 +86,20 @@ class Megatron(Framework):
 FRAMEWORK = Megatron()
 
 
-def _admitted(workload: Workload) -> Stack:
+def _admitted(workload: Workload) -> MegatronModel:
     stack = stack_of(workload.model)
-    assert isinstance(stack, Stack)
+    assert isinstance(stack, MegatronModel)
     return stack
 
 
 @lru_cache(maxsize=8)
-def _to_the_model(workload: Workload) -> list[Problem]:
+def _to_the_model(workload: Workload) -> list[Diagnostic]:
     """The objections that hold under every configuration."""
     graph, problems = workload.model, [*features.untrue_gradients(FRAMEWORK, workload)]
     if not workload.training:
         problems.append(FRAMEWORK.cannot("a plan for inference", "Its flags launch training: leave out --phase."))
     if isinstance(reason := stack_of(graph), str):
-        return [*problems, Problem(reason, "Plan with --target auto, which picks a framework that runs it.")]
+        return [*problems, Diagnostic(reason, "Plan with --target auto, which picks a framework that runs it.")]
     used = (name for at, op in enumerate(graph.ops) if at not in graph.constant_ops for name in op.inputs)
     if frozen := next((name for name in used if name in graph.parameters and not graph.parameters[name].trainable), ""):
         problems.append(FRAMEWORK.cannot(f"the frozen parameter {frozen!r}", "Its flags train every parameter."))

@@ -4,7 +4,7 @@ from itertools import accumulate, pairwise
 
 from autoshard_cli.frameworks.megatron.cluster import Cluster
 from autoshard_cli.frameworks.megatron.model_flags import Flags
-from autoshard_cli.frameworks.megatron.stack import Stack
+from autoshard_cli.frameworks.megatron.stack import MegatronModel
 from autoshard_cli.graph.architecture import Attention, Experts, GatedDeltaNet, LatentAttention, Layer, Mamba2, Mlp
 from autoshard_cli.plan.options import Recipe
 from autoshard_cli.plan.schema import Configuration
@@ -13,7 +13,9 @@ _SYMBOLS = {Mamba2: "M", GatedDeltaNet: "G", Attention: "*", LatentAttention: "+
 _TYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
-def parallel_flags(stack: Stack, recipe: Recipe, configuration: Configuration, cluster: Cluster, batch: int) -> Flags:
+def parallel_flags(
+    stack: MegatronModel, recipe: Recipe, configuration: Configuration, cluster: Cluster, batch: int
+) -> Flags:
     switches, recompute = configuration.switches, configuration.recompute
     return {
         "--tensor-model-parallel-size": recipe.tp,
@@ -64,7 +66,7 @@ def environment(recipe: Recipe, configuration: Configuration, cluster: Cluster) 
     return found
 
 
-def _pipeline_flags(stack: Stack, configuration: Configuration) -> Flags:
+def _pipeline_flags(stack: MegatronModel, configuration: Configuration) -> Flags:
     layers, predictions = stack.model.layers, stack.model.prediction_layers
     # Prediction layers stay with the loss, whether or not the plan counts them among the last chunk's.
     ends = [min(end, len(layers)) for end in accumulate(configuration.layers[:-1])] + [len(layers)]

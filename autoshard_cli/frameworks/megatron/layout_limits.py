@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from autoshard_cli.frameworks.megatron.cluster import Cluster
-from autoshard_cli.frameworks.megatron.stack import Stack
+from autoshard_cli.frameworks.megatron.stack import MegatronModel
 from autoshard_cli.plan.options import ContextMethod, Recipe
 from autoshard_cli.plan.schema import Configuration
 
 _FP8_ALIGNMENT = 16  # of both sides of an 8-bit product's weight
 
 
-def recipe_needs(stack: Stack, recipe: Recipe) -> Iterator[str]:
+def recipe_needs(stack: MegatronModel, recipe: Recipe) -> Iterator[str]:
     """What Megatron-LM needs and the recipe lacks. Each follows "Megatron-LM needs"."""
     tp, cp, experts = recipe.tp, recipe.cp, stack.experts
     for divisor, named, size, what in _divisions(stack, recipe):
@@ -30,7 +30,7 @@ def recipe_needs(stack: Stack, recipe: Recipe) -> Iterator[str]:
         yield f"tp={tp} * cp={cp} to divide Mamba-2's {stack.mamba.groups} groups, or be a multiple of them"
 
 
-def _divisions(stack: Stack, recipe: Recipe) -> Iterator[tuple[int, str, int, str]]:
+def _divisions(stack: MegatronModel, recipe: Recipe) -> Iterator[tuple[int, str, int, str]]:
     tp, cp = recipe.tp, recipe.cp
     by_tp, by_both = (tp, f"tp={tp}"), (tp * cp, f"tp={tp} * cp={cp}")
     yield *by_tp, stack.heads, "the {} attention heads"
@@ -62,7 +62,7 @@ def _divisions(stack: Stack, recipe: Recipe) -> Iterator[tuple[int, str, int, st
             yield mirrors, f"the {mirrors} mirrors of fsdp={recipe.fsdp}", replicas, "an expert's {} replicas"
 
 
-def configuration_needs(stack: Stack, configuration: Configuration) -> Iterator[str]:
+def configuration_needs(stack: MegatronModel, configuration: Configuration) -> Iterator[str]:
     """The same for the settings beside the recipe. Those that are still open lack nothing."""
     recipe, zero, interleave = configuration.recipe or Recipe(), configuration.zero, configuration.interleave
     stages = max(recipe.pp, configuration.stages)
@@ -79,7 +79,7 @@ def configuration_needs(stack: Stack, configuration: Configuration) -> Iterator[
     yield from _switch_needs(stack, recipe, configuration)
 
 
-def cluster_needs(stack: Stack, configuration: Configuration, cluster: Cluster) -> Iterator[str]:
+def cluster_needs(stack: MegatronModel, configuration: Configuration, cluster: Cluster) -> Iterator[str]:
     recipe = configuration.recipe or Recipe()
     if configuration.switches.tp_overlap and not cluster.is_within_a_node(recipe.tp):
         yield f"tp={recipe.tp} to lie within a node of {cluster.node} devices, or --set tp_overlap=false"
@@ -89,7 +89,7 @@ def cluster_needs(stack: Stack, configuration: Configuration, cluster: Cluster) 
         yield "Ampere or later for the experts' grouped products"
 
 
-def _context_need(stack: Stack, recipe: Recipe, method: ContextMethod) -> str | None:
+def _context_need(stack: MegatronModel, recipe: Recipe, method: ContextMethod) -> str | None:
     if method == "heads":
         if stack.kv_heads % (recipe.tp * recipe.cp):
             return (
@@ -100,7 +100,7 @@ def _context_need(stack: Stack, recipe: Recipe, method: ContextMethod) -> str | 
     return None
 
 
-def _fp8_needs(stack: Stack, recipe: Recipe) -> Iterator[str]:
+def _fp8_needs(stack: MegatronModel, recipe: Recipe) -> Iterator[str]:
     widths = {"the hidden size": stack.model.hidden}
     if stack.attention:
         widths["a device's heads"] = stack.heads * stack.attention.head_dim // recipe.tp
@@ -113,7 +113,7 @@ def _fp8_needs(stack: Stack, recipe: Recipe) -> Iterator[str]:
             yield f"{name}, {width} wide, to be a multiple of {_FP8_ALIGNMENT} for 8-bit products"
 
 
-def _switch_needs(stack: Stack, recipe: Recipe, configuration: Configuration) -> Iterator[str]:
+def _switch_needs(stack: MegatronModel, recipe: Recipe, configuration: Configuration) -> Iterator[str]:
     switches, precision = configuration.switches, configuration.precision
     narrow = {"fp32": "float32", "fp16-mixed": "float16"}.get(precision or "", "bfloat16")
     if switches.grad_dtype not in (None, "float32", narrow):

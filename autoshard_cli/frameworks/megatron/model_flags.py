@@ -2,14 +2,14 @@
 
 from autoshard_cli.frameworks.megatron.model_limits import ACTIVATION_FLAGS
 from autoshard_cli.frameworks.megatron.rotary import rotary_flags
-from autoshard_cli.frameworks.megatron.stack import Stack
+from autoshard_cli.frameworks.megatron.stack import MegatronModel
 from autoshard_cli.graph.architecture import Attention, Experts, GatedDeltaNet
 
 Flags = dict[str, object]
 """True is a bare flag, False and None leave it out, and a list of booleans is a pattern over the layers."""
 
 
-def model_flags(stack: Stack, padded_vocab: int) -> Flags:
+def model_flags(stack: MegatronModel, padded_vocab: int) -> Flags:
     model, mixer = stack.model, stack.attention or stack.latent
     sizes: Flags = {
         "--num-layers": len(model.layers),
@@ -32,7 +32,7 @@ def model_flags(stack: Stack, padded_vocab: int) -> Flags:
     return sizes | {flag: value for part in parts for flag, value in part(stack).items()}
 
 
-def _attention_flags(stack: Stack) -> Flags:
+def _attention_flags(stack: MegatronModel) -> Flags:
     attention = stack.attention
     if not attention:
         return {}
@@ -54,7 +54,7 @@ def _attention_flags(stack: Stack) -> Flags:
     }
 
 
-def _latent_flags(stack: Stack) -> Flags:
+def _latent_flags(stack: MegatronModel) -> Flags:
     latent = stack.latent
     if not latent:
         return {}
@@ -70,7 +70,7 @@ def _latent_flags(stack: Stack) -> Flags:
     }
 
 
-def _linear_mixer_flags(stack: Stack) -> Flags:
+def _linear_mixer_flags(stack: MegatronModel) -> Flags:
     flags: Flags = {
         "--spec": stack.is_hybrid and ("megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_spec")
     }
@@ -94,7 +94,7 @@ def _linear_mixer_flags(stack: Stack) -> Flags:
     return flags
 
 
-def _mlp_flags(stack: Stack) -> Flags:
+def _mlp_flags(stack: MegatronModel) -> Flags:
     if not stack.mlps:
         return {}
     mlp = stack.mlps[0]
@@ -110,7 +110,7 @@ def _mlp_flags(stack: Stack) -> Flags:
     return flags | {"--no-bias-gelu-fusion": mlp.bias and not has_kernel}
 
 
-def _expert_flags(stack: Stack) -> Flags:
+def _expert_flags(stack: MegatronModel) -> Flags:
     experts = stack.experts
     if not experts:
         return {}

@@ -7,7 +7,7 @@ from math import isclose
 from typing import Any
 
 from autoshard_cli.frameworks.megatron.rotary import rotary_obstacle
-from autoshard_cli.frameworks.megatron.stack import Stack
+from autoshard_cli.frameworks.megatron.stack import MegatronModel
 from autoshard_cli.graph.architecture import (
     UNSTATED_ROPE,
     Architecture,
@@ -68,7 +68,7 @@ ACTIVATION_FLAGS = {  # by activation, and whether it is gated
 
 
 @lru_cache(maxsize=4)
-def stack_of(graph: Graph) -> Stack | str:
+def stack_of(graph: Graph) -> MegatronModel | str:
     """The model that Megatron-LM would build for this graph, or why it cannot."""
     model = recognise(graph)
     if isinstance(model, str):
@@ -76,13 +76,13 @@ def stack_of(graph: Graph) -> Stack | str:
     tokens = max((graph.tensors[name].shape for name in graph.inputs if graph.consumers[name]), key=len)
     attention = next((op for op in graph.ops if op.type == "Attention"), None)
     seq = graph.tensors[attention.inputs[0]].shape[2] if attention else tokens[-1]
-    stack = Stack(model, seq, fused_attention=bool(attention or graph.architecture))
+    stack = MegatronModel(model, seq, fused_attention=bool(attention or graph.architecture))
     if missing := list(dict.fromkeys(_obstacles(stack))):
         return f"Megatron-LM cannot build {'; '.join(missing)}"
     return stack
 
 
-def _obstacles(stack: Stack) -> Iterator[str]:
+def _obstacles(stack: MegatronModel) -> Iterator[str]:
     model, experts = stack.model, stack.experts
     mixers = [layer.mixer for layer in stack.layers if layer.mixer]
     parts: list[Any] = [model, model.norm, *dict.fromkeys(stack.layers), *dict.fromkeys(mixers), *stack.mlps]
@@ -114,7 +114,7 @@ def _unexpressed(part: Any) -> Iterator[str]:
         yield _FEATURES.get(field, f"{type(part).__name__}.{field} = {value}")
 
 
-def _differences(stack: Stack) -> Iterator[str]:
+def _differences(stack: MegatronModel) -> Iterator[str]:
     """One set of flags describes all the layers of a kind."""
     kinds: dict[str, Sized] = {
         "attention": {replace(each, window=None, rope=None) for each in stack.every(Attention)}
@@ -133,7 +133,7 @@ def _differences(stack: Stack) -> Iterator[str]:
         yield "layers of one branch among layers of two"
 
 
-def _mlp_obstacles(stack: Stack) -> Iterator[str]:
+def _mlp_obstacles(stack: MegatronModel) -> Iterator[str]:
     for mlp in stack.mlps[:1]:
         if (mlp.activation, mlp.gated) not in ACTIVATION_FLAGS and not mlp.clamp:
             yield f"an MLP with {mlp.activation} and {'a' if mlp.gated else 'no'} gate"
@@ -164,7 +164,7 @@ def _router_obstacles(experts: Experts) -> Iterator[str]:
         yield f"a choice of {experts.top_k} experts from {router.top_groups} groups"
 
 
-def departures(stack: Stack) -> list[str]:
+def departures(stack: MegatronModel) -> list[str]:
     """Where Megatron-LM's arithmetic is not the model's, though its parameters and costs are."""
     model, experts, notes = stack.model, stack.experts, []
     if UNSTATED_ROPE in stack.ropes:

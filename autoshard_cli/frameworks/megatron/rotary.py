@@ -2,7 +2,7 @@
 
 from math import isclose, log, sqrt
 
-from autoshard_cli.frameworks.megatron.stack import Stack
+from autoshard_cli.frameworks.megatron.stack import MegatronModel
 from autoshard_cli.graph.architecture import LLAMA_3_SCALING, UNSTATED_ROPE, Attention, Rope
 
 # Megatron-LM has no flag that reaches these, or Llama 3's. It parses --rope-scaling-factor, and ignores it.
@@ -13,14 +13,14 @@ def _kind(rope: Rope) -> str:
     return str(rope.scaling.get("rope_type", "default"))
 
 
-def _yarn(stack: Stack, rope: Rope) -> dict[str, float]:
+def _yarn(stack: MegatronModel, rope: Rope) -> dict[str, float]:
     """With transformers' defaults."""
     defaults = _LATENT_YARN | {"original_max_position_embeddings": stack.model.max_positions}
     yarn = defaults | {key: value for key, value in rope.scaling.items() if value is not None}
     return {"factor": stack.model.max_positions / yarn["original_max_position_embeddings"]} | yarn
 
 
-def rotary_obstacle(stack: Stack) -> str | None:
+def rotary_obstacle(stack: MegatronModel) -> str | None:
     """What of the model's rotary positions Megatron-LM cannot build."""
     if not stack.ropes:
         return None
@@ -52,7 +52,7 @@ def rotary_obstacle(stack: Stack) -> str | None:
     return None if is_linear or kind == "default" or rope == UNSTATED_ROPE else f"rotary scaling of the kind {kind!r}"
 
 
-def rotary_flags(stack: Stack) -> dict[str, object]:
+def rotary_flags(stack: MegatronModel) -> dict[str, object]:
     if not stack.ropes:
         return {"--position-embedding-type": "learned_absolute" if stack.model.learned_positions else "none"}
     rope, kind = stack.ropes[0], _kind(stack.ropes[0])
@@ -74,13 +74,13 @@ def rotary_flags(stack: Stack) -> dict[str, object]:
     return flags | (_yarn_flags(stack, _yarn(stack, rope)) if kind == "yarn" else {})
 
 
-def _score_gain(stack: Stack) -> float:
+def _score_gain(stack: MegatronModel) -> float:
     """Latent attention's scores are scaled by the square of this, beyond the usual root of the head's width."""
     latent = stack.latent
     return sqrt(latent.scale * sqrt(latent.nope_dim + latent.rope_dim)) if latent and latent.scale else 1.0
 
 
-def _yarn_flags(stack: Stack, yarn: dict[str, float]) -> dict[str, object]:
+def _yarn_flags(stack: MegatronModel, yarn: dict[str, float]) -> dict[str, object]:
     """A gain is 1 + slope * mscale. Scores get that of --mscale-all-dim, and rotations that of --mscale over it."""
     slope = 0.1 * log(max(yarn["factor"], 1))
     rotation_gain = 1 + slope

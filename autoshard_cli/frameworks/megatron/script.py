@@ -7,12 +7,12 @@ from autoshard_cli.frameworks.megatron.cluster import Cluster
 from autoshard_cli.frameworks.megatron.layout_flags import environment, parallel_flags, precision_flags
 from autoshard_cli.frameworks.megatron.model_flags import Flags, model_flags
 from autoshard_cli.frameworks.megatron.model_limits import departures
-from autoshard_cli.frameworks.megatron.stack import Stack
+from autoshard_cli.frameworks.megatron.stack import MegatronModel
 from autoshard_cli.frameworks.source import render
 from autoshard_cli.plan.schema import Plan
 
 
-def launch_script(stack: Stack, cluster: Cluster, batch: int, plan: Plan) -> str:
+def launch_script(stack: MegatronModel, cluster: Cluster, batch: int, plan: Plan) -> str:
     configuration = plan.configuration
     assert configuration and configuration.recipe
     recipe = configuration.recipe

@@ -20,7 +20,7 @@ Part = TypeVar("Part")
 
 
 @dataclass(frozen=True, eq=False)
-class Stack:
+class MegatronModel:
     model: Architecture
     seq: int
     fused_attention: bool = True  # a graph may spell out the scores instead

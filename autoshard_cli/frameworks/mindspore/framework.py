@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.model import CostModel
-from autoshard_cli.errors import Problem
+from autoshard_cli.errors import Diagnostic
 from autoshard_cli.frameworks import features
 from autoshard_cli.frameworks.base import Framework, Workload
 from autoshard_cli.frameworks.mindspore.bytes import BytesModel
@@ -28,11 +28,11 @@ class MindSpore(Framework):
 
     def objections(
         self, workload: Workload, configuration: Configuration, plan: Plan | None = None
-    ) -> Iterator[Problem]:
+    ) -> Iterator[Diagnostic]:
         yield from super().objections(workload, configuration, plan)
         devices = workload.topology.devices
         if devices % _NODE and _NODE % devices:
-            yield Problem(f"MindSpore runs on 1, 2, 4 or a multiple of 8 devices, not {devices}")
+            yield Diagnostic(f"MindSpore runs on 1, 2, 4 or a multiple of 8 devices, not {devices}")
         if workload.options.mesh:
             yield self.cannot("--mesh", "Each of its operators has a device matrix of its own: leave --mesh out.")
         yield from features.pipeline(self, configuration)

@@ -2,7 +2,7 @@
 
 from math import prod
 
-from autoshard_cli.errors import Problem, locate
+from autoshard_cli.errors import Diagnostic, locate
 from autoshard_cli.frameworks.features import SEARCH_AGAIN
 from autoshard_cli.frameworks.mindspore.candidates import MindSporeOrder
 from autoshard_cli.frameworks.placements import placement_of, plainest
@@ -15,19 +15,19 @@ from autoshard_cli.sharding.site import Site
 DERIVED = ("Reshape",)  # MindSpore takes no strategy for these: it gives them their neighbours' layouts
 
 
-def layout_objections(graph: Graph, plan: Plan) -> list[Problem]:
+def layout_objections(graph: Graph, plan: Plan) -> list[Diagnostic]:
     sites = GraphAnalysis(graph, plan.loss is not None, complete_sums=True).sites
-    cases: dict[str, Problem] = {}
+    cases: dict[str, Diagnostic] = {}
     for op, planned, site in zip(graph.ops, plan.ops, sites, strict=True):
         if not planned.constant and (case := _objection(planned, site, plan.devices)):
             fix = "Change its strategy." if planned.pinned else SEARCH_AGAIN
             cases.setdefault(
-                case, Problem(f"MindSpore cannot express operator {op.name!r}: {case}", fix, locate(op.where))
+                case, Diagnostic(f"MindSpore cannot express operator {op.name!r}: {case}", fix, locate(op.where))
             )
     for step in plan.comm:
         if step.role == "redistribution" and step.tensor in graph.parameters:
             cause = f"MindSpore cannot express parameter {step.tensor!r} in a second layout, for {step.op!r}"
-            cases.setdefault("parameter", Problem(cause, SEARCH_AGAIN))
+            cases.setdefault("parameter", Diagnostic(cause, SEARCH_AGAIN))
     return list(cases.values())
 
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.model import CostModel, Policy
-from autoshard_cli.errors import Problem
+from autoshard_cli.errors import Diagnostic
 from autoshard_cli.frameworks import features
 from autoshard_cli.frameworks.base import Framework, Workload
 from autoshard_cli.frameworks.torch.equal_rows import EqualRows
@@ -15,7 +15,7 @@ from autoshard_cli.frameworks.torch.memory import NativeMemory, optimizer_of
 from autoshard_cli.frameworks.torch.module import operator_problems, torch_module
 from autoshard_cli.frameworks.torch.native import OPTIMIZERS, native_module
 from autoshard_cli.frameworks.torch.operator_memory import LeastMemory, OperatorMemory
-from autoshard_cli.frameworks.torch.run import Run
+from autoshard_cli.frameworks.torch.run import RunSettings
 from autoshard_cli.frameworks.torch.units import parts_of
 from autoshard_cli.plan.options import Switches
 from autoshard_cli.plan.schema import Configuration, Plan
@@ -39,7 +39,7 @@ class Torch(Framework):
 
     def objections(
         self, workload: Workload, configuration: Configuration, plan: Plan | None = None
-    ) -> Iterator[Problem]:
+    ) -> Iterator[Diagnostic]:
         yield from super().objections(workload, configuration, plan)
         yield from features.pipeline(self, configuration)
         if not features.ends_in_loss(workload.graph):
@@ -93,7 +93,7 @@ class NativeTorch(Framework):
 
     def objections(
         self, workload: Workload, configuration: Configuration, plan: Plan | None = None
-    ) -> Iterator[Problem]:
+    ) -> Iterator[Diagnostic]:
         yield from super().objections(workload, configuration, plan)
         yield from features.fp8(self, workload)
         yield from features.untrue_gradients(self, workload)
@@ -140,14 +140,14 @@ class NativeTorch(Framework):
         model = workload.graph.architecture
         if model is None or not (workload.training and configuration.recipe and configuration.has_whole_layers):
             return None
-        run = Run.of(workload, configuration)
+        run = RunSettings.of(workload, configuration)
         optimizer = optimizer_of(run)
         optimizer = optimizer._replace(state=workload.topology.stack.get("optimizer_bytes", optimizer.state))
         return NativeMemory.stages(model, parts_of(workload.graph), run, optimizer)
 
     def write(self, workload: Workload, plan: Plan) -> str:
         assert plan.configuration
-        return native_module(workload.graph, plan, Run.of(workload, plan.configuration))
+        return native_module(workload.graph, plan, RunSettings.of(workload, plan.configuration))
 
 
 FRAMEWORK = Torch()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from autoshard_cli.cost.optimizer import QUANTISED_MOMENTS_BYTES
 from autoshard_cli.frameworks.torch.eager import Activations, Block
-from autoshard_cli.frameworks.torch.run import Run
+from autoshard_cli.frameworks.torch.run import RunSettings
 from autoshard_cli.frameworks.torch.units import LayerKind, Parts, Unit, unit_of
 from autoshard_cli.graph.architecture import Architecture
 from autoshard_cli.ops.dtypes import WIDTHS
@@ -23,7 +23,7 @@ class OptimizerBytes(NamedTuple):
     working: float  # during its step
 
 
-def optimizer_of(run: Run) -> OptimizerBytes:
+def optimizer_of(run: RunSettings) -> OptimizerBytes:
     """PyTorch's own keep their state in the weights' type, and on a GPU they step through all weights at once."""
     width = WIDTHS[run.weight_dtype]
     return {
@@ -83,7 +83,9 @@ class NativeMemory:
     """It serves all runs that differ only in their cut into chunks, their recomputation and their microbatches."""
 
     @classmethod
-    def stages(cls, model: Architecture, parts: Parts, run: Run, optimizer: OptimizerBytes) -> Iterator[dict[str, int]]:
+    def stages(
+        cls, model: Architecture, parts: Parts, run: RunSettings, optimizer: OptimizerBytes
+    ) -> Iterator[dict[str, int]]:
         """Bytes by kind, when each stage is fullest."""
         # A backward pass is the same for any number of microbatches above two.
         common = replace(run, chunks=(), recomputed_layers=0, also_recomputed=(), microbatches=min(run.microbatches, 3))
@@ -93,7 +95,7 @@ class NativeMemory:
         chunks, stages = _chunks_of(parts, run.chunks, run.recomputed_layers, len(run.also_recomputed)), run.recipe.pp
         return (memory._stage(stage, chunks[stage::stages], run.microbatches) for stage in range(stages))
 
-    def __init__(self, model: Architecture, parts: Parts, run: Run, optimizer: OptimizerBytes) -> None:
+    def __init__(self, model: Architecture, parts: Parts, run: RunSettings, optimizer: OptimizerBytes) -> None:
         self.model, self.parts, self.run, self.optimizer = model, parts, run, optimizer
         self.activations = Activations(
             model,
@@ -325,7 +327,7 @@ class BackwardWalk:
 
 
 @lru_cache(maxsize=4)
-def _known_runs(parts: Parts) -> dict[tuple[type, Run, OptimizerBytes], NativeMemory]:
+def _known_runs(parts: Parts) -> dict[tuple[type, RunSettings, OptimizerBytes], NativeMemory]:
     return {}
 
 

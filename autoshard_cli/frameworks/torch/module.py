@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from autoshard_cli.errors import InputError, Problem, locate
-from autoshard_cli.frameworks.grid import Axes, Cuts, Grid, Move, pairs_of
+from autoshard_cli.errors import Diagnostic, InputError, locate
+from autoshard_cli.frameworks.grid import Cuts, Grid, pairs_of
 from autoshard_cli.frameworks.source import Call, call, copied, merged_imports, render, table_keys
 from autoshard_cli.frameworks.torch.attributes import attributes
+from autoshard_cli.frameworks.torch.operator_runtime.records import Axes, MeshMove
 from autoshard_cli.graph.model import Graph, Op
 from autoshard_cli.ops.dtypes import FLOAT_WIDTHS
 from autoshard_cli.ops.rule import Cut
@@ -38,25 +39,25 @@ def kernel_types() -> list[str]:
     return table_keys("torch/operator_runtime/kernels")
 
 
-def operator_problems(graph: Graph) -> list[Problem]:
+def operator_problems(graph: Graph) -> list[Diagnostic]:
     """Why the runtime cannot run this graph, under any plan."""
     known = set(kernel_types())
     lacking = {op.type: op for op in reversed(graph.ops) if op.type not in known or op.definition.declaration}
     fix = "Write it with the operators that `autoshard ops` lists, or export --to jax, where the code stays yours."
     problems = [
-        Problem(f"--to torch has no kernel for operator {op.name!r}, of type {op.type!r}", fix, locate(op.where))
+        Diagnostic(f"--to torch has no kernel for operator {op.name!r}, of type {op.type!r}", fix, locate(op.where))
         for op in reversed(lacking.values())
     ]
     if fused := next(iter(graph.regrouped), None):
-        problems.append(Problem(f"--to torch cannot cut the fused weight {fused!r} by heads", "Plan with --recipe."))
+        problems.append(Diagnostic(f"--to torch cannot cut the fused weight {fused!r} by heads", "Plan with --recipe."))
     if narrow := [name for name, tensor in graph.tensors.items() if tensor.dtype == "float8"]:
-        problems.append(Problem(f"--to torch cannot compute {narrow[0]!r} in float8", "Plan with --dtype bfloat16."))
+        problems.append(Diagnostic(f"--to torch cannot compute {narrow[0]!r} in float8", "Plan with --dtype bfloat16."))
     if (dims := graph.dims).keys() >= {"capacity_percent", "experts", "top_k"}:
         dropless = -(-100 * dims["experts"] // dims["top_k"])
         if dims["capacity_percent"] < dropless:
             cause = "--to torch would drop the tokens that find their expert full, and the config's model drops none"
             fix = f"Plan the model's torch.export archive, or make room for all with --dim capacity_percent={dropless}."
-            problems.append(Problem(cause, fix))
+            problems.append(Diagnostic(cause, fix))
     return problems
 
 
@@ -182,11 +183,11 @@ class _Module:
             after={slot: moves for slot, moves in enumerate(after) if moves},
         )
 
-    def _moves_into(self, position: int, slot: int) -> Sequence[Move]:
+    def _moves_into(self, position: int, slot: int) -> Sequence[MeshMove]:
         op = self.plan.ops[position]
         parameter = self.parameters.get(op.inputs[slot].tensor)
         if op.constant and parameter and (pairs := pairs_of(self.grid.cuts(parameter.device_matrix, parameter.map))):
-            return [Move("AllGather", tuple(sorted(axis for axis, _ in pairs)), pairs)]
+            return [MeshMove("AllGather", tuple(sorted(axis for axis, _ in pairs)), pairs)]
         return self.grid.moves_into(op.name, slot)
 
     def _statistics(self) -> dict[str, Any]:
@@ -204,5 +205,5 @@ class _Module:
         return found
 
 
-def _moves(moves: Sequence[Move]) -> tuple[Call, ...]:
-    return tuple(call("Move", m.kind, axes=m.axes, concat=m.concat, split=m.split, again=m.again) for m in moves)
+def _moves(moves: Sequence[MeshMove]) -> tuple[Call, ...]:
+    return tuple(call("MeshMove", m.kind, axes=m.axes, concat=m.concat, split=m.split, again=m.again) for m in moves)

@@ -5,7 +5,7 @@ import re
 from autoshard_cli.frameworks.source import copied, merged_imports, render
 from autoshard_cli.frameworks.torch.eager import MASKED_TOKENS
 from autoshard_cli.frameworks.torch.limits import is_causal
-from autoshard_cli.frameworks.torch.run import Run
+from autoshard_cli.frameworks.torch.run import RunSettings
 from autoshard_cli.frameworks.torch.units import CUTS
 from autoshard_cli.graph.fine_tuning import adapted_modules
 from autoshard_cli.graph.model import Graph
@@ -20,7 +20,7 @@ OPTIMIZERS = {
 }
 
 
-def native_module(graph: Graph, plan: Plan, run: Run) -> str:
+def native_module(graph: Graph, plan: Plan, run: RunSettings) -> str:
     model, recipe = graph.architecture, run.recipe
     options = plan.origin.options
     adapted = _patterns(graph, adapted_modules(graph))

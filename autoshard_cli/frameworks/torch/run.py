@@ -11,7 +11,7 @@ from autoshard_cli.plan.schema import Configuration
 
 
 @dataclass(frozen=True)
-class Run:
+class RunSettings:
     recipe: Recipe
     zero: int
     microbatch: int
@@ -30,7 +30,7 @@ class Run:
     offload: bool = False  # of the parameters, with their gradients and state
 
     @classmethod
-    def of(cls, workload: Workload, configuration: Configuration) -> "Run":
+    def of(cls, workload: Workload, configuration: Configuration) -> "RunSettings":
         recipe, switches = configuration.recipe, configuration.switches
         assert recipe is not None
         batch, sequence = workload.graph.tensors["input_ids"].shape

@@ -6,7 +6,7 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-from autoshard_cli.frameworks.torch.run import Run
+from autoshard_cli.frameworks.torch.run import RunSettings
 from autoshard_cli.graph.architecture import Layer
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.ops.dtypes import WIDTHS
@@ -99,7 +99,7 @@ def _kind(layer: Layer, weights: Weights, experts: Weights) -> LayerKind:
     return LayerKind(layer, weights, experts, any(weight.trained for weight in matrices), adapted)
 
 
-def unit_of(weights: Weights, run: Run, are_experts: bool = False) -> Unit:
+def unit_of(weights: Weights, run: RunSettings, are_experts: bool = False) -> Unit:
     ranks, shards = (run.recipe.ep, run.expert_shards) if are_experts else (run.recipe.tp, run.shards)
     return _unit(weights, ranks, shards, are_experts, (run.compute_dtype, run.weight_dtype, run.gradient_dtype))
 

@@ -6,16 +6,16 @@ from functools import lru_cache
 
 from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.model import CostModel, Policy
-from autoshard_cli.errors import Problem
+from autoshard_cli.errors import Diagnostic
 from autoshard_cli.frameworks import features
 from autoshard_cli.frameworks.base import Framework, Workload
 from autoshard_cli.frameworks.torch.memory import OptimizerBytes
-from autoshard_cli.frameworks.torch.run import Run
+from autoshard_cli.frameworks.torch.run import RunSettings
 from autoshard_cli.frameworks.torch.units import parts_of
 from autoshard_cli.frameworks.torchtitan.adapters import unwanted_adapter
 from autoshard_cli.frameworks.torchtitan.layout_limits import of_recipe, of_schedule, of_sharding
 from autoshard_cli.frameworks.torchtitan.memory import LeastTitanMemory, TitanMemory
-from autoshard_cli.frameworks.torchtitan.model_limits import Stack, stack_of
+from autoshard_cli.frameworks.torchtitan.model_limits import TitanModel, stack_of
 from autoshard_cli.ops.dtypes import WIDTHS
 from autoshard_cli.plan.options import Switches
 from autoshard_cli.plan.schema import Configuration, Plan
@@ -33,7 +33,7 @@ class Torchtitan(Framework):
 
     def objections(
         self, workload: Workload, configuration: Configuration, plan: Plan | None = None
-    ) -> Iterator[Problem]:
+    ) -> Iterator[Diagnostic]:
         yield from _to_the_model(workload)
         yield from super().objections(workload, configuration, plan)
         stack, recipe = stack_of(workload.graph), configuration.recipe
@@ -73,7 +73,7 @@ class Torchtitan(Framework):
         stack = stack_of(workload.graph)
         if isinstance(stack, str) or not (configuration.recipe and configuration.has_whole_layers):
             return None
-        run = Run.of(workload, configuration)
+        run = RunSettings.of(workload, configuration)
         fused_adamw = OptimizerBytes(workload.topology.stack.get("optimizer_bytes", 2 * WIDTHS[run.weight_dtype]), 0.0)
         return TitanMemory.stages(stack.model, parts_of(workload.graph), run, fused_adamw)
 
@@ -99,19 +99,19 @@ class Torchtitan(Framework):
 FRAMEWORK = Torchtitan()
 
 
-def _admitted(workload: Workload) -> Stack:
+def _admitted(workload: Workload) -> TitanModel:
     stack = stack_of(workload.graph)
-    assert isinstance(stack, Stack)
+    assert isinstance(stack, TitanModel)
     return stack
 
 
 @lru_cache(maxsize=8)
-def _to_the_model(workload: Workload) -> list[Problem]:
+def _to_the_model(workload: Workload) -> list[Diagnostic]:
     """The objections that hold under every configuration."""
     stack, settings, precision = stack_of(workload.graph), workload.options.settings, workload.precision
     if isinstance(stack, str):
         fix = "Leave out --target, and autoshard picks a framework that runs it."
-        return [Problem(f"torchtitan cannot build {stack}", fix)]
+        return [Diagnostic(f"torchtitan cannot build {stack}", fix)]
     reasons = []
     if not workload.training:
         reasons.append("a plan for inference")
@@ -132,7 +132,7 @@ def _to_the_model(workload: Workload) -> list[Problem]:
     return [*map(FRAMEWORK.cannot, reasons), *features.untrue_gradients(FRAMEWORK, workload)]
 
 
-def _against_float8(workload: Workload, stack: Stack) -> Iterator[str]:
+def _against_float8(workload: Workload, stack: TitanModel) -> Iterator[str]:
     graph = workload.model
     shapes = (graph.tensors[name].shape for name in graph.parameters if name.startswith(stack.model.layers_path))
     if stack.experts or workload.options.lora:

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from autoshard_cli.frameworks.torchtitan.model_limits import Stack
+from autoshard_cli.frameworks.torchtitan.model_limits import TitanModel
 from autoshard_cli.plan.options import Recipe
 from autoshard_cli.plan.schema import Configuration
 
 _MASK_BLOCK = 128  # tokens; FlexAttention's mask is cut between blocks
 
 
-def of_recipe(stack: Stack, recipe: Recipe) -> Iterator[str]:
+def of_recipe(stack: TitanModel, recipe: Recipe) -> Iterator[str]:
     tp, cp, sequence = recipe.tp, recipe.cp, stack.sequence
     heads = getattr(stack.attention, "kv_heads", stack.attention.heads)
     if heads % tp:
@@ -45,7 +45,7 @@ def of_sharding(recipe: Recipe, configuration: Configuration) -> Iterator[str]:
             yield "mirrored weights with several microbatches: it would sum their gradients after each"
 
 
-def of_schedule(stack: Stack, configuration: Configuration) -> Iterator[str]:
+def of_schedule(stack: TitanModel, configuration: Configuration) -> Iterator[str]:
     stages, microbatches = configuration.stages, configuration.microbatches
     if configuration.recompute == "selective":
         yield "selective recomputation: its own recomputes every second product, and not attention"

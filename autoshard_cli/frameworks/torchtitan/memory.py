@@ -10,7 +10,7 @@ from autoshard_cli.cost.model import Edge, Policy
 from autoshard_cli.frameworks.torch.eager import Activations, Block
 from autoshard_cli.frameworks.torch.memory import BackwardWalk, LayerBytes, NativeMemory, OptimizerBytes
 from autoshard_cli.frameworks.torch.operator_memory import LeastMemory
-from autoshard_cli.frameworks.torch.run import Run
+from autoshard_cli.frameworks.torch.run import RunSettings
 from autoshard_cli.frameworks.torch.units import LayerKind, Parts, Unit
 from autoshard_cli.graph.architecture import Architecture, Attention, Experts, LatentAttention
 from autoshard_cli.ops.dtypes import WIDTHS
@@ -80,7 +80,7 @@ class TitanActivations(Activations):
 
 
 class TitanMemory(NativeMemory):
-    def __init__(self, model: Architecture, parts: Parts, run: Run, optimizer: OptimizerBytes) -> None:
+    def __init__(self, model: Architecture, parts: Parts, run: RunSettings, optimizer: OptimizerBytes) -> None:
         super().__init__(model, parts, run, optimizer)
         self.activations = TitanActivations(**vars(self.activations))
         self.embedding, self.head, self.root = map(self._stored, (self.embedding, self.head, self.root))

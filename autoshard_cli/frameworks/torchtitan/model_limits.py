@@ -38,7 +38,7 @@ _FIXED: dict[str, dict[str, Any]] = {
 }
 
 
-class Stack(NamedTuple):
+class TitanModel(NamedTuple):
     """A model that it builds. Layers differ only in having a window, and in having experts."""
 
     family: str
@@ -51,7 +51,7 @@ class Stack(NamedTuple):
 
 
 @lru_cache(maxsize=8)
-def stack_of(graph: Graph) -> Stack | str:
+def stack_of(graph: Graph) -> TitanModel | str:
     """Or else the reason, which follows "torchtitan cannot build"."""
     model = graph.architecture
     if graph.config is None:
@@ -65,11 +65,11 @@ def stack_of(graph: Graph) -> Stack | str:
     assert isinstance(attention, Attention | LatentAttention)
     mlp = next((layer.mlp for layer in model.layers if isinstance(layer.mlp, Mlp)), None)
     experts = next((layer.mlp for layer in model.layers if isinstance(layer.mlp, Experts)), None)
-    stack = Stack(FAMILIES[model.model_type], model, sequence, attention, windowed, mlp, experts)
+    stack = TitanModel(FAMILIES[model.model_type], model, sequence, attention, windowed, mlp, experts)
     return next((f"this {model.model_type} model: {each}" for each in _obstacles(stack, graph)), stack)
 
 
-def _obstacles(stack: Stack, graph: Graph) -> Iterator[str]:
+def _obstacles(stack: TitanModel, graph: Graph) -> Iterator[str]:
     model, family = stack.model, stack.family
     yield from _departures("it", model, "norm", "tied", "quantization", "names")
     yield from _departures("its norm", model.norm, "epsilon")

@@ -5,10 +5,10 @@ from typing import Any
 
 from autoshard_cli.frameworks.base import Workload
 from autoshard_cli.frameworks.source import copied, literal, merged_imports, render
-from autoshard_cli.frameworks.torch.run import Run
+from autoshard_cli.frameworks.torch.run import RunSettings
 from autoshard_cli.frameworks.torchtitan.adapters import titan_targets
 from autoshard_cli.frameworks.torchtitan.memory import loss_chunks
-from autoshard_cli.frameworks.torchtitan.model_limits import Stack, limits_groups
+from autoshard_cli.frameworks.torchtitan.model_limits import TitanModel, limits_groups
 from autoshard_cli.frameworks.trainer import machines
 from autoshard_cli.graph.architecture import Attention, Experts
 from autoshard_cli.plan.schema import Plan
@@ -21,9 +21,9 @@ _COMMENTS = {
 }
 
 
-def titan_module(workload: Workload, stack: Stack, plan: Plan) -> str:
+def titan_module(workload: Workload, stack: TitanModel, plan: Plan) -> str:
     assert plan.configuration
-    run, rank = Run.of(workload, plan.configuration), workload.options.lora
+    run, rank = RunSettings.of(workload, plan.configuration), workload.options.lora
     constants = _model(stack, (workload.graph.config or {}).get("initializer_range")) | {
         "TRAINING": _training(run),
         "PARALLELISM": _parallelism(run),
@@ -56,7 +56,7 @@ def titan_module(workload: Workload, stack: Stack, plan: Plan) -> str:
     )
 
 
-def _model(stack: Stack, initial_std: object) -> dict[str, Any]:
+def _model(stack: TitanModel, initial_std: object) -> dict[str, Any]:
     model = stack.model
     windows = {"WINDOW": getattr(stack.attention, "window", None), "WINDOWED_LAYERS": tuple(stack.windowed_layers)}
     return {
@@ -77,7 +77,7 @@ def _model(stack: Stack, initial_std: object) -> dict[str, Any]:
     }
 
 
-def _attention(stack: Stack) -> dict[str, Any]:
+def _attention(stack: TitanModel) -> dict[str, Any]:
     attention = stack.attention
     if isinstance(attention, Attention):
         return {"n_heads": attention.heads, "n_kv_heads": attention.kv_heads, "head_dim": attention.head_dim}
@@ -95,7 +95,7 @@ def _attention(stack: Stack) -> dict[str, Any]:
     }
 
 
-def _rope(stack: Stack) -> dict[str, Any]:
+def _rope(stack: TitanModel) -> dict[str, Any]:
     attention = stack.attention
     assert attention.rope
     scaling, width = (
@@ -136,7 +136,7 @@ def _router(experts: Experts) -> dict[str, Any]:
     }
 
 
-def _training(run: Run) -> dict[str, Any]:
+def _training(run: RunSettings) -> dict[str, Any]:
     """A pipeline takes all of a replica's samples as one local batch."""
     return {
         "global_batch_size": run.microbatch * run.microbatches * run.recipe.dp,
@@ -149,7 +149,7 @@ def _training(run: Run) -> dict[str, Any]:
     }
 
 
-def _parallelism(run: Run) -> dict[str, Any]:
+def _parallelism(run: RunSettings) -> dict[str, Any]:
     recipe = run.recipe
     shards = run.shards // recipe.cp
     found: dict[str, Any] = {

@@ -8,7 +8,7 @@ from fractions import Fraction
 from functools import reduce
 from typing import Any
 
-from autoshard_cli.errors import InputError, Problem, did_you_mean
+from autoshard_cli.errors import Diagnostic, InputError, did_you_mean
 from autoshard_cli.readers.imported.converters import Converters
 from autoshard_cli.readers.imported.lowering.dispatch import CAPACITY
 
@@ -173,28 +173,28 @@ class Dimensions:
             names[0] = names[0] or ("batch" if isinstance(shape[0], int) else None)
         return tuple(names)
 
-    def _unusable(self, given: Mapping[str, int]) -> list[Problem]:
+    def _unusable(self, given: Mapping[str, int]) -> list[Diagnostic]:
         fixed = {name: size for name, size in zip(FRIENDLY_NAMES, self.first, strict=False) if isinstance(size, int)}
         problems = []
         for name, value in given.items():
             flag = f"--dim {name}={value}"
             if name in self.names:
                 if self.values[name] != value:
-                    problems.append(Problem(f"{flag} contradicts --dim {self.names[name]}, the same dimension"))
+                    problems.append(Diagnostic(f"{flag} contradicts --dim {self.names[name]}, the same dimension"))
             elif name not in self.names.values() and fixed.get(name) != value:
                 if name in fixed:
                     cause = f"{flag}: the file was exported with this dimension fixed at {fixed[name]}"
-                    problems.append(Problem(cause, "Export it again at that size, or with the dimension dynamic."))
+                    problems.append(Diagnostic(cause, "Export it again at that size, or with the dimension dynamic."))
                 else:
                     offered = ", ".join(self.names.values())
                     fix = f"It has {offered}." if offered else "All its shapes are fixed."
                     near = did_you_mean(name, [*self.names, *self.names.values()])
-                    problems.append(Problem(f"{flag}: the model has no dimension {name!r}", near or fix))
+                    problems.append(Diagnostic(f"{flag}: the model has no dimension {name!r}", near or fix))
         return problems
 
-    def _unbound(self) -> list[Problem]:
+    def _unbound(self) -> list[Diagnostic]:
         return [
-            Problem(f"{place} is symbolic and has no value", f"Set it with --dim {self.names[symbol]}=N.")
+            Diagnostic(f"{place} is symbolic and has no value", f"Set it with --dim {self.names[symbol]}=N.")
             for symbol, place in self.places.items()
             if symbol not in self.values
         ]

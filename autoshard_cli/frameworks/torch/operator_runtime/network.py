@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from autoshard_cli.frameworks.torch.adjoint import _Linear
-from autoshard_cli.frameworks.torch.operator_runtime.records import Axes, Move, Pairs
+from autoshard_cli.frameworks.torch.operator_runtime.records import Axes, MeshMove, Pairs
 from autoshard_cli.frameworks.torch.operator_runtime.settings import (
     DATA_AXES,
     MESH,
@@ -134,7 +134,7 @@ class Network:
         reduce = functools.partial(self.reduce, axes=axes)
         return _Linear.apply(x, reduce, reduce) if axes else x
 
-    def move(self, x: Tensor, move: Move, gradient_dtype: torch.dtype | None = None) -> Tensor:
+    def move(self, x: Tensor, move: MeshMove, gradient_dtype: torch.dtype | None = None) -> Tensor:
         kind, axes, concat, split, _ = move
         gather = functools.partial(self.gather, axes=axes, pairs=concat or split)
         scatter = functools.partial(self.scatter, axes=axes, pairs=concat or split)

@@ -6,7 +6,7 @@ Axes = tuple[int, ...]  # of the mesh
 Pairs = tuple[tuple[int, int], ...]  # an axis, and the dimension that it cuts
 
 
-class Move(NamedTuple):
+class MeshMove(NamedTuple):
     """Among the ranks that differ on `axes` of the mesh. `concat` and `split` pair an axis with a dimension."""
 
     kind: str
@@ -20,7 +20,7 @@ class Parameter(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     frozen: bool = False
-    gather: tuple[Move, ...] = ()  # from the stored rows to the slice that is used
+    gather: tuple[MeshMove, ...] = ()  # from the stored rows to the slice that is used
     gather_once: bool = False  # for all microbatches
 
 
@@ -40,8 +40,8 @@ class Form(NamedTuple):
     dtypes: tuple[str, ...]  # of the inputs, then the outputs
     attrs: dict[str, Any] | None = None
     talk: Axes = ()  # the axes along which the kernel exchanges statistics or halos
-    before: dict[int, tuple[Move, ...]] | None = None  # the moves into each input
-    after: dict[int, tuple[Move, ...]] | None = None  # the moves out of each output
+    before: dict[int, tuple[MeshMove, ...]] | None = None  # the moves into each input
+    after: dict[int, tuple[MeshMove, ...]] | None = None  # the moves out of each output
 
 
 class Op(NamedTuple):

@@ -18,7 +18,7 @@ from autoshard_cli.frameworks.torch.operator_runtime.network import (
     _slice,
     _wide,
 )
-from autoshard_cli.frameworks.torch.operator_runtime.records import Axes, Move, Op
+from autoshard_cli.frameworks.torch.operator_runtime.records import Axes, MeshMove, Op
 from autoshard_cli.frameworks.torch.operator_runtime.settings import (
     BATCH_DIMS,
     DATA_AXES,
@@ -76,7 +76,7 @@ class _Step:
     def _fetch(self, name: str, x: Tensor) -> Tensor:
         return self._moved(x, PARAMETERS[name].gather, _sum_dtype(x))
 
-    def _moved(self, x: Tensor, moves: Iterable[Move], gradient_dtype: torch.dtype | None = None) -> Tensor:
+    def _moved(self, x: Tensor, moves: Iterable[MeshMove], gradient_dtype: torch.dtype | None = None) -> Tensor:
         for move in moves:
             shard, x = x.detach(), self.network.move(x, move, gradient_dtype)
             if move.again:

@@ -15,7 +15,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map_only
 
-from autoshard_cli.readers.hugging_face.tracing.recorder import Call, Layout, Name, Recorder
+from autoshard_cli.readers.hugging_face.tracing.recorder import Call, Name, Recorder, TensorMetadata
 from autoshard_cli.readers.hugging_face.tracing.request import UntraceableError
 
 _INDEX = re.compile(r"(layer|block)_(idx|id|index|number|num)")
@@ -131,7 +131,7 @@ def _kind(layer: Any, arguments: Any) -> tuple[object, list[Any]]:
 
     def described(leaf: Any) -> object:
         if isinstance(leaf, torch.Tensor):
-            return places[id(leaf)], Layout.of(leaf)
+            return places[id(leaf)], TensorMetadata.of(leaf)
         return repr(leaf) if isinstance(leaf, _PLAIN) else id(leaf)
 
     return (str(structure), torch.is_grad_enabled(), *map(described, leaves)), list(tensors.values())

@@ -42,13 +42,13 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Layout:
+class TensorMetadata:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: Any
 
     @classmethod
-    def of(cls, tensor: Any) -> "Layout":
+    def of(cls, tensor: Any) -> "TensorMetadata":
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
 
@@ -60,7 +60,7 @@ class Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Call] = []
-        self.layouts: list[Layout] = []  # by a name's number
+        self.layouts: list[TensorMetadata] = []  # by a name's number
         self.known: dict[Name, Any] = {}  # real tensors: constants, and a sample of each input
         self.module = ""
         self.is_building = True
@@ -73,12 +73,12 @@ class Recorder(TorchDispatchMode):
         with torch.inference_mode(), torch.enable_grad(), torch.device("meta"), _RealData(self), self:
             yield
 
-    def new_name(self, layout: Layout) -> Name:
+    def new_name(self, layout: TensorMetadata) -> Name:
         self.layouts.append(layout)
         return Name(len(self.layouts) - 1)
 
     def bind(self, tensor: Any, name: Name | None = None) -> Name:
-        name = name or self.new_name(Layout.of(tensor))
+        name = name or self.new_name(TensorMetadata.of(tensor))
         self._names[id(tensor)] = (name, tensor)
         return name
 
@@ -102,9 +102,13 @@ class Recorder(TorchDispatchMode):
             args, kwargs = tree_map_only(torch.device, lambda _: torch.device("meta"), (args, kwargs))
         result = operator(*args, **kwargs)
         tensors = [each for each in tree_leaves(result) if isinstance(each, torch.Tensor)]
-        if schema.is_mutable and tensors and Layout.of(tensors[0]) == self.layouts[self.name(tensors[0]).number]:
+        if (
+            schema.is_mutable
+            and tensors
+            and TensorMetadata.of(tensors[0]) == self.layouts[self.name(tensors[0]).number]
+        ):
             # The tensor keeps its name, and the reader follows the write.
-            self._append(operator, operands, options, [self.new_name(Layout.of(each)) for each in tensors])
+            self._append(operator, operands, options, [self.new_name(TensorMetadata.of(each)) for each in tensors])
         elif tensors and (schema.is_mutable or result is not first):
             self._append(operator, operands, options, list(map(self.bind, tensors)))
             if not torch.is_grad_enabled() and not self.is_building:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from autoshard_cli.readers.hugging_face.tracing.recorder import Call, Layout, Name
+from autoshard_cli.readers.hugging_face.tracing.recorder import Call, Name, TensorMetadata
 from autoshard_cli.readers.hugging_face.tracing.request import UntraceableError
 
 # torch._export.serde.schema.ScalarType
@@ -21,7 +21,7 @@ def label(name: Name) -> str:
     return f"t{name.number}"
 
 
-def serialise(calls: Sequence[Call], layouts: Sequence[Layout], leaves: Iterable[Name]) -> dict[str, Any]:
+def serialise(calls: Sequence[Call], layouts: Sequence[TensorMetadata], leaves: Iterable[Name]) -> dict[str, Any]:
     names = [*leaves, *(name for call in calls for name in call.outputs)]
     metas = {layout: _meta(layout) for layout in {layouts[name.number] for name in names}}
     return {
@@ -30,7 +30,7 @@ def serialise(calls: Sequence[Call], layouts: Sequence[Layout], leaves: Iterable
     }
 
 
-def _meta(layout: Layout) -> dict[str, Any]:
+def _meta(layout: TensorMetadata) -> dict[str, Any]:
     if layout.dtype not in _SCALAR_TYPES:
         raise UntraceableError(f"tensors of the type {layout.dtype} cannot be planned")
     sizes, strides = ([{"as_int": each} for each in numbers] for numbers in (layout.shape, layout.strides))
