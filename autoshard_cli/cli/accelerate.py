@@ -10,6 +10,7 @@ from autoshard_cli.cli.output import YAML_SUFFIXES, Destination, remark
 from autoshard_cli.cli.progress import progress_bar
 from autoshard_cli.errors import InputError
 from autoshard_cli.planner.export import export_plan
+from autoshard_cli.report.summary import gist
 
 
 def export_with_accelerate(
@@ -29,7 +30,7 @@ def export_with_accelerate(
         plan = plan_for_accelerate(job, target, remark, progress)
     text = export_plan(target, job.graph, job.topology, plan, Path(template) if template else None, remark)
     config = accelerate_text(job, plan, str(destination.path) if target == "deepspeed" else None)
-    destination.write(text)
+    destination.saying(gist(plan)).write(text)
     beside.write(config)
     if target == "torch":
         remark(

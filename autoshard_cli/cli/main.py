@@ -4,7 +4,6 @@ import gc
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -91,8 +90,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _fail(message: str, code: int) -> int:
-    with suppress(OSError):  # the exit code still tells, if standard error is closed or full
-        remark(message)
+    remark(message)
     return code
 
 
@@ -105,9 +103,11 @@ def main() -> None:
     # shell closed is None; one that reads nothing and refuses writes takes its place.
     closed = os.open(os.devnull, os.O_RDONLY)
     sys.stdin = sys.stdin or open(closed, closefd=False)  # noqa: SIM115
+    sys.stderr = sys.stderr or open(closed, "w", closefd=False)  # noqa: SIM115
     sys.stdout = open(1 if sys.stdout else closed, "w", encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
     code = run(sys.argv[1:])
     # Results are flushed as they are written. What remains failed to be, and Python would complain of it at exit.
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     gc.freeze()
     sys.exit(code)

@@ -35,7 +35,7 @@ def plan(flags: Planning) -> None:
     from autoshard_cli.cli.export_line import export_line
     from autoshard_cli.cli.startup import scale, search_or_advise, start
     from autoshard_cli.report.plan_tables import plan_report
-    from autoshard_cli.report.summary import summary
+    from autoshard_cli.report.summary import gist, summary
 
     job, destination = start(flags, output_from_file=True)
     if len(job.arguments.devices) > 1:
@@ -46,7 +46,7 @@ def plan(flags: Planning) -> None:
         destination.show(data, lambda: scaling_report(job.graph.name, points, job.graph.notes))
         raise typer.Exit(not any(point.fits for point in points))
     found = search_or_advise(job, flags.model)
-    command = export_line(flags, found.target)
+    command, destination = export_line(flags, found.target), destination.saying(gist(found))
     if destination.format == "compact":
         from autoshard_cli.plan.compact import compact
 
@@ -97,6 +97,7 @@ def verify(
     gc.enable()  # a simulation leaves large arrays in cycles
     with progress_bar("Verifying"):
         result = verify_plan(job.graph, found)
+    destination = destination.saying("verification passed" if result.passed else "verification FAILED")
     destination.show({"format_version": 1, **vars(result)}, lambda: verification_report(found, result))
     raise typer.Exit(not result.passed)
 
@@ -171,7 +172,7 @@ def check(
         verdict = judge(found, gates)
     except NoPlanFitsError as error:
         found, verdict = None, no_plan(str(error))
-    destination.show(
+    destination.saying("the check passed" if verdict.passed else "the check FAILED").show(
         {"format_version": 1, **vars(verdict)}, lambda: check_report(job.graph.name, verdict, gates, found)
     )
     raise typer.Exit(not verdict.passed)
@@ -184,7 +185,7 @@ def export(
     template: Annotated[Text, option("FILE", "A strategy file that MindSpore saved, to fill in.")] = None,
     accelerate: Annotated[Text, option("FILE", "Also write a configuration for accelerate launch.")] = None,
 ) -> None:
-    """Write the plan for PyTorch, torchtitan, DeepSpeed, Megatron-LM, JAX or MindSpore.
+    """Write the plan for a framework to launch.
 
     Searches only what that framework can run.
 
@@ -197,6 +198,7 @@ def export(
     from autoshard_cli.cli.progress import progress_bar
     from autoshard_cli.cli.startup import start
     from autoshard_cli.planner.export import export_plan
+    from autoshard_cli.report.summary import gist
 
     target = to.casefold()
     if target not in TARGETS:
@@ -212,7 +214,7 @@ def export(
     with progress_bar("Searching") as progress:
         found = job.plan_for(target, remark, progress)
     filled = Path(template) if template else None
-    destination.write(export_plan(target, job.graph, job.topology, found, filled, remark))
+    destination.saying(gist(found)).write(export_plan(target, job.graph, job.topology, found, filled, remark))
 
 
 @with_planning

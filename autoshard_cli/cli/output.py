@@ -4,7 +4,8 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +34,7 @@ class Destination:
     path: Path | None
     format: str
     summary: bool = False  # only the first section of a report
+    gist: str = ""  # of the result, for the line that says that a file was written
 
     @classmethod
     def of(cls, output: str | None, format_name: str | None, *inputs: str | None) -> "Destination":
@@ -49,6 +51,9 @@ class Destination:
                 f"--format: unknown format {chosen!r}", did_you_mean(chosen, FORMATS) or f"Use {', '.join(FORMATS)}."
             )
         return cls(path, chosen)
+
+    def saying(self, gist: str) -> "Destination":
+        return replace(self, gist=gist)
 
     def show(self, data: "BaseModel | Mapping[str, Any]", report: Callable[[], Report]) -> None:
         """Write `data` as JSON, or the report in any other format."""
@@ -84,11 +89,13 @@ class Destination:
             raise
         except OSError as error:
             raise InputError(f"cannot write the file: {error.strerror}", None, Location(str(self.path))) from None
+        remark(f"Wrote {self.path}: {self.gist}." if self.gist else f"Wrote {self.path}.")
 
 
 def remark(message: str) -> None:
     """Anything that is not the result."""
-    print(*map(visible, message.split("\n")), sep="\n", file=sys.stderr)
+    with suppress(OSError):  # the result and the exit code still tell, if standard error is closed or full
+        print(*map(visible, message.split("\n")), sep="\n", file=sys.stderr)
 
 
 def _write_whole(path: Path, content: bytes) -> None:

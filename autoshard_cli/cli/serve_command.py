@@ -58,7 +58,7 @@ def serve(
     from autoshard_cli.cli.startup import read_flag
     from autoshard_cli.plan.values import pairs
     from autoshard_cli.readers.model import read_model
-    from autoshard_cli.report.serving import serving_report
+    from autoshard_cli.report.serving import serving_gist, serving_report
 
     options = read_serving_options({
         "devices": devices, "topology": topology, "memory": memory, "input_tokens": input_tokens,
@@ -80,8 +80,10 @@ def serve(
 
         found = verify_serving(search.model.architecture, search.best.layout, search.topology)
         data = {"format_version": 1, "recipe": result.recipe, **vars(found)}
+        destination = destination.saying("verification passed" if found.passed else "verification FAILED")
         destination.show(data, lambda: serving_verification_report(result, found))
         raise typer.Exit(not found.passed)
+    destination = destination.saying(serving_gist(result))
     if options.to and result.meets_targets:
         from autoshard_cli.serving.launch import launch_command
 

@@ -12,9 +12,10 @@ from autoshard_cli.search.solution import Solution
 def no_plan_fits(request: Request, smallest: Solution) -> NoPlanFitsError:
     least = ceil(smallest.outcome.memory)
     where = f"each of {request.devices} devices" if request.devices > 1 else "one device"
+    enough = size(least, round_up=True)
     message = (
         f"no plan fits in {size(request.limit)} on {where}. "
-        f"The least that would is {size(least, round_up=True)} (--memory {least}): {_parts(smallest)}."
+        f"The least that would is {enough} (--memory {enough.replace(' ', '')}): {_parts(smallest)}."
     )
     capacity = request.topology.device.memory
     if request.options.memory is None and least <= capacity:

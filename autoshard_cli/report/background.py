@@ -86,7 +86,7 @@ def baselines(plan: Plan) -> Section:
     ]
     blocks: list[Block] = [ReportTable(["Plan", ">Step time", ">Memory", "Fits", "Options"], rows)]
     if any(op.pinned for op in plan.ops):
-        blocks.append(Toned("Plain data parallelism and FSDP are of the graph without its pins.", "faint"))
+        blocks.append(Toned("The plain baselines, data parallel and FSDP, ignore the graph's pins.", "faint"))
     if plan.origin.options.mesh or plan.origin.options.search != "dp":
         blocks.append(Toned("Give these options in place of --mesh and --search.", "faint"))
     return Section("Baselines", blocks)

@@ -61,7 +61,7 @@ def check_report(name: str, verdict: Verdict, gates: Gates, plan: Plan | None) -
         for each in verdict.checks
     ]
     title = f"Check of {name} {'passed' if verdict.passed else 'failed'}"
-    sections = [Section(title, [ReportTable(["Check", "Result", "Detail"], rows)])]
+    sections = [Section(title, [ReportTable(["Check", "Result", "Detail"], rows)], is_answer=True)]
     if plan and gates.against and verdict.drift and verdict.drift.differ:
         sections += difference_sections(verdict.drift, gates.against, plan)
     return sections

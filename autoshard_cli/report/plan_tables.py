@@ -141,7 +141,7 @@ def live_at_peak(plan: Plan) -> Section:
         + figures.names([name.removeprefix(f"{scope}.") if scope else name for name in names], _MOST_LIVE)
         for names in fold(live, layer_scope)
     ]
-    return Section("Live at the memory peak", lines[:_MOST_LIVE])
+    return Section("Tensors held at the memory peak", lines[:_MOST_LIVE])
 
 
 def loss(plan: Plan) -> Section:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from autoshard_cli.figures import counted, duration, rough, rough_count, rough_duration, size
 from autoshard_cli.report.document import Cell, Facts, Report, ReportTable, Section, Toned
+from autoshard_cli.report.verification import error_mark, verdict_section
 from autoshard_cli.serving.result import Point, Serving
 
 if TYPE_CHECKING:
@@ -27,6 +28,13 @@ def serving_report(result: Serving) -> Report:
         table = _table(result, result.layouts[:_MOST_LAYOUTS])
         sections.append(Section("Layouts", [f"{fitting}. Each is at its best concurrency{some}.", table]))
     return sections
+
+
+def serving_gist(result: Serving) -> str:
+    """The answer in one line."""
+    rate = f"about {rough_count(result.tokens_per_second)} output tokens/s"
+    missed = "" if result.meets_targets else ", which misses the targets"
+    return f"{result.recipe} with {counted(result.concurrency, 'request')} in flight, {rate}{missed}"
 
 
 def _answer(result: Serving) -> list[tuple[str, str | Toned]]:
@@ -56,8 +64,14 @@ def _answer(result: Serving) -> list[tuple[str, str | Toned]]:
         ("Cache", f"{cache}, in {result.kv_dtype}"),
         ("Left out", _LEFT_OUT),
     ]
-    if result.notes:
-        rows.append(("Beware", Toned("; ".join(result.notes), "warning")))
+    rows += [("Note", note) for note in result.notes]
+    if result.unchecked:
+        rows.append(
+            (
+                "Beware",
+                Toned(f"The times are unchecked: no measured run had {' or '.join(result.unchecked)}.", "warning"),
+            )
+        )
     if result.meets_targets:
         rows.append(("Next", "add --to vllm or --to sglang for the launch command, or --verify to run the layout"))
     return rows
@@ -80,7 +94,9 @@ def _table(result: Serving, points: Sequence[Point]) -> ReportTable:
     def verdict(point: Point) -> Cell:
         if is_answer(result, point):
             return Toned("best", "good") if point.meets_targets else Toned("nearest", "warning")
-        return "" if point.meets_targets else Toned("misses", "faint")
+        if not point.meets_targets:
+            return Toned("misses", "faint")
+        return Toned("unchecked", "faint") if point.tokens_per_second > result.tokens_per_second else ""
 
     rows: list[list[Cell]] = [
         [
@@ -103,22 +119,15 @@ def _table(result: Serving, points: Sequence[Point]) -> ReportTable:
         ">Tokens/s",
         ">Cost of 1M",
         ">Memory",
-        "Targets",
+        "Verdict",
     ]
     return ReportTable(headings, rows, [">Memory"])
 
 
 def serving_verification_report(result: Serving, found: "Verification") -> Report:
-    passed = Toned("passed: sharded prefill and decode give the logits of one pass on one device", "good")
-    facts: list[tuple[str, str | Toned]] = [("Result", passed if found.passed else Toned("FAILED", "bad"))]
-    if found.divergence:
-        facts.append(("Diverges", f"first at {found.divergence}"))
-    facts += [("Ran", sentence) for sentence in found.ran] + [("Not run", sentence) for sentence in found.not_run]
-    rows: list[list[Cell]] = [
-        [error.name, f"{error.relative:.1e}", Toned("ok", "good") if error.passed else Toned("WRONG", "bad")]
-        for error in found.errors
-    ]
+    rows: list[list[Cell]] = [[error.name, f"{error.relative:.1e}", error_mark(error)] for error in found.errors]
+    proven = "sharded prefill and decode give the logits of one pass on one device"
     return [
-        Section(f"Verification of serving {result.model} as {result.recipe}", [Facts(facts)]),
+        verdict_section(f"Verification of serving {result.model} as {result.recipe}", found, proven),
         Section("Largest errors", [ReportTable(["Tensor", ">Relative", "Result"], rows)]),
     ]

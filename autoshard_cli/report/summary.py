@@ -14,6 +14,7 @@ from autoshard_cli.report.document import Aside, Block, Cell, Code, Facts, Repor
 from autoshard_cli.report.folding import fold
 
 _CONTEXT_METHODS: dict[object, str] = {"ring": "ring attention", "heads": "context cut by heads in attention"}
+_ANY_GRAPH = "torch, jax or mindspore"  # the frameworks that take a strategy for each operator
 
 
 def summary(plan: Plan, export_command: str | None = None) -> Section:
@@ -23,6 +24,13 @@ def summary(plan: Plan, export_command: str | None = None) -> Section:
     if export_command:
         blocks.append(Code([export_command]))
     return Section(f"Plan for {plan.model.name} on {counted(plan.devices, 'device')}", blocks, is_answer=True)
+
+
+def gist(plan: Plan) -> str:
+    """The answer in one line."""
+    runner = "no framework" if plan.target == "any" else framework(plan.target).title
+    cost = f"about {rough_duration(plan.cost.step_seconds)} a step, {size(plan.cost.memory_bytes)} per device"
+    return f"a plan for {runner}; {phrases.layout_text(plan)}; {cost}"
 
 
 def _facts(plan: Plan) -> Iterator[tuple[str, str | Toned]]:
@@ -53,7 +61,7 @@ def _padding(plan: Plan) -> str:
 def _budget(budget: Budget) -> str:
     parts = [figures.days(budget.days), f"{figures.rough_count(budget.device_hours)} device-hours"]
     if budget.cost is not None:
-        parts.append(f"{figures.rough_count(budget.cost)} at {budget.price:g} an hour")
+        parts.append(f"a cost of {figures.rough_count(budget.cost)} at {budget.price:g} a device-hour")
     return f"{figures.amount(budget.tokens)} tokens: {', '.join(parts)}"
 
 
@@ -64,7 +72,7 @@ def _framework(plan: Plan) -> Toned:
         return Toned("any: no framework runs this model with these options, so there is nothing to export", "warning")
     if plan.origin.options.target == "auto":
         cause = "pins" if plan.origin.options.search == "dp" else "a heuristic search"
-        return Toned(f"any: with {cause}, no framework is chosen. To launch it, give --target one", None)
+        return Toned(f"any: with {cause}, no framework is chosen. To launch it, give --target {_ANY_GRAPH}", None)
     return Toned("any: bound to none. For a plan to launch, give --target a framework", None)
 
 
@@ -132,7 +140,7 @@ def _memory(plan: Plan) -> str | Toned:
         return f"{size(used)} per device, with no limit"
     text = f"{size(used)} of {size(limit)} per device ({_whole_percent(used / limit)})"
     if plan.origin.options.memory is None and limit < plan.hardware.memory:
-        text += f", and {size(plan.hardware.memory - limit)} of headroom"
+        text += f"; another {size(plan.hardware.memory - limit)} is headroom"
     return text if fits(plan) else Toned(f"{text}: does not fit", "bad")
 
 

@@ -12,18 +12,21 @@ if TYPE_CHECKING:
     from autoshard_cli.verify.result import TensorError, Verification
 
 
-def verification_report(plan: Plan, result: "Verification") -> Report:
-    facts: list[tuple[str, str | Toned]] = [
-        (
-            "Result",
-            Toned("passed: the plan computes what one device does", "good")
-            if result.passed
-            else Toned("FAILED", "bad"),
-        )
-    ]
+def verdict_section(title: str, result: "Verification", proven: str) -> Section:
+    """What ran, and last of all how it ended."""
+    facts: list[tuple[str, str | Toned]] = [("Ran", sentence) for sentence in result.ran]
+    facts += [("Not run", sentence) for sentence in result.not_run]
     if result.divergence:
         facts.append(("Diverges", f"first at {result.divergence}"))
-    facts += [("Ran", sentence) for sentence in result.ran] + [("Not run", sentence) for sentence in result.not_run]
+    facts.append(("Result", Toned(f"passed: {proven}", "good") if result.passed else Toned("FAILED", "bad")))
+    return Section(title, [Facts(facts)], is_answer=True)
+
+
+def error_mark(error: "TensorError") -> Toned:
+    return Toned("ok", "good") if error.passed else Toned("WRONG", "bad")
+
+
+def verification_report(plan: Plan, result: "Verification") -> Report:
     places = tensor_places(plan)
 
     def key(error: "TensorError") -> Hashable:
@@ -35,10 +38,11 @@ def verification_report(plan: Plan, result: "Verification") -> Report:
             errors[0].kind,
             f"{max(error.absolute for error in errors):.1e}",
             f"{max(error.relative for error in errors):.1e}",
-            Toned("ok", "good") if errors[0].passed else Toned("WRONG", "bad"),
+            error_mark(errors[0]),
         ]
         for errors in fold(sorted(result.errors, key=lambda error: error.passed), key)
     ]
     title = f"Verification of {plan.model.name} on {counted(plan.devices, 'simulated device')}"
     table = ReportTable(["Tensor", "Kind", ">Absolute", ">Relative", "Result"], rows, [">Absolute"])
-    return [Section(title, [Facts(facts)]), *([Section("Largest errors", [table])] if rows else [])]
+    verdict = verdict_section(title, result, "the plan computes what one device does")
+    return [verdict, *([Section("Largest errors", [table])] if rows else [])]

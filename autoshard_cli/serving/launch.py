@@ -41,6 +41,11 @@ def launch_command(engine: str, search: ServingSearch) -> str:
         together = 1
     servers = -(-devices // server)
     lines = [f"# Serves {quoted(search.name)} as {layout.recipe}. Set MODEL to the checkpoint's folder or name."]
+    options = search.options
+    lines.append(
+        f"# It refuses a request longer than those planned for: {options.input_tokens:,} tokens in "
+        f"and {options.output_tokens:,} out, {options.length:,} in all."
+    )
     if servers > 1:
         lines.append(f"# Run it on each of {servers} servers, with NODE_RANK from 0 and the first as MASTER_ADDR.")
     if (copies := layout.replicas // together) > 1:

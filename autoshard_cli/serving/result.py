@@ -39,6 +39,7 @@ class Serving(Point):
     stage_layers: list[int]
     layouts_searched: int
     misses: list[str]  # why the answer is no
-    notes: list[str]
+    notes: list[str]  # what was assumed or passed over
+    unchecked: list[str]  # what the answer has that no measured run had
     frontier: list[Point]  # from the lowest time per token to the most throughput
     layouts: list[Point]  # the best of each that fits, best first

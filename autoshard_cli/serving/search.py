@@ -1,6 +1,6 @@
 """Cost every layout at every concurrency, and keep the best and the frontier."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from math import ceil, inf, isinf
 from typing import NamedTuple
@@ -9,7 +9,7 @@ import numpy as np
 
 from autoshard_cli.cluster.topology import Topology
 from autoshard_cli.errors import InputError, NoPlanFitsError
-from autoshard_cli.figures import counted, duration, size
+from autoshard_cli.figures import counted, duration, percent, size
 from autoshard_cli.graph.architecture import Architecture
 from autoshard_cli.serving.batching import steady_state
 from autoshard_cli.serving.engine import MOST_REQUESTS, fitted_engine
@@ -23,6 +23,8 @@ from autoshard_cli.serving.work import StageWork
 from autoshard_cli.sharding.layout import Floats
 
 _FRONTIER_POINTS = 10
+# No measured run checks a pipeline's time, so its gain must pass the error on those that are checked, which is 8%.
+_PIPELINE_MARGIN = 0.1
 
 
 class Curve(NamedTuple):
@@ -39,6 +41,12 @@ class Curve(NamedTuple):
     @property
     def best(self) -> int:
         return int(np.lexsort((-self.throughput, self.excess))[0])
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        """Lower is better: first the targets, then the throughput."""
+        margin = _PIPELINE_MARGIN if self.layout.pp > 1 else 0
+        return self.excess[self.best], -self.throughput[self.best] / (1 + margin)
 
 
 class ServingSearch:
@@ -65,7 +73,7 @@ class ServingSearch:
         self.curves = [self._curve(layout, memory) for layout, memory in self._memories.items() if memory.capacity]
         if not self.curves:
             raise self._nothing_fits()
-        self.curves.sort(key=lambda curve: (curve.excess[curve.best], -curve.throughput[curve.best]))
+        self.curves.sort(key=lambda curve: curve.rank)
         self.best = self.curves[0]
 
     def _curve(self, layout: ServingLayout, memory: StageMemory) -> Curve:
@@ -125,17 +133,20 @@ class ServingSearch:
     def frontier(self) -> list[Point]:
         """Points that no other beats in both time per token and throughput, spaced evenly in the ratio of the first.
 
-        They meet the target for the first token, if any does. The answer is among them if it meets the targets.
+        They meet the target for the first token, if any does. The answer is among them if it meets the targets, since
+        the pipelines that were passed over for it are left out.
         """
         owners = np.concatenate([np.full(len(curve.tpot), at) for at, curve in enumerate(self.curves)])
         places = np.concatenate([np.arange(len(curve.tpot)) for curve in self.curves])
-        ttft, tpot, throughput = (
-            np.concatenate([getattr(curve, name) for curve in self.curves]) for name in ("ttft", "tpot", "throughput")
+        ttft, tpot, throughput, excess = (
+            np.concatenate([getattr(curve, name) for curve in self.curves])
+            for name in ("ttft", "tpot", "throughput", "excess")
         )
+        passed_over = (excess <= 1) & (throughput > self.best.throughput[self.best.best])
         room = np.array([curve.memory.capacity * curve.layout.recipe.dp for curve in self.curves])
         fits = np.concatenate([curve.concurrency for curve in self.curves]) <= room[owners]
         order = np.lexsort((-throughput, tpot))
-        for wanted in (fits, ttft <= (self.options.max_ttft or inf)):
+        for wanted in (fits, ~passed_over, ttft <= (self.options.max_ttft or inf)):
             order = order[wanted[order]] if wanted[order].any() else order
         record = np.maximum.accumulate(throughput[order])
         order = order[np.concatenate([[True], record[1:] > record[:-1]])]
@@ -165,7 +176,8 @@ class ServingSearch:
             stage_layers=model.stage_layers(self.best.layout.pp),
             layouts_searched=len(self._memories),
             misses=self._misses(layouts[0]),
-            notes=self._notes(),
+            notes=list(self._notes(layouts)),
+            unchecked=self._unchecked(),
             frontier=self.frontier(),
             layouts=layouts,
         )
@@ -182,24 +194,35 @@ class ServingSearch:
                 found.append(f"{subject} takes {duration(seconds)}, and {flag} is {duration(most)}")
         return found
 
-    def _notes(self) -> list[str]:
-        options, model, notes = self.options, self.model, []
-        for name in sorted({"input_tokens", "output_tokens"} - options.model_fields_set):
-            flag = name.replace("_", "-")
-            notes.append(f"assumed --{flag} {getattr(options, name)}")
+    def _notes(self, layouts: list[Point]) -> Iterator[str]:
+        options, model = self.options, self.model
+        lengths = {
+            "input_tokens": f"prompts of {options.input_tokens:,} tokens",
+            "output_tokens": f"replies of {options.output_tokens:,} tokens",
+        }
+        if assumed := [name for name in lengths if name not in options.model_fields_set]:
+            flags = " and ".join(f"--{name.replace('_', '-')}" for name in assumed)
+            yield f"{' and '.join(map(lengths.__getitem__, assumed))} are assumed; give yours with {flags}"
         if not (options.max_tpot or options.max_ttft or options.concurrency):
-            notes.append("without --max-tpot or --max-ttft, this is the most throughput at any latency")
+            yield "latency has no limit; set one with --max-tpot or --max-ttft"
+        fastest = max(layouts, key=lambda point: (point.meets_targets, point.tokens_per_second))
+        if fastest.meets_targets and (gain := fastest.tokens_per_second / layouts[0].tokens_per_second - 1) > 0:
+            yield (
+                f"--recipe {fastest.recipe} is passed over: no measured run checks a pipeline, "
+                f"and its gain of {percent(gain)} is within the error"
+            )
         if options.length > model.longest_request:
-            notes.append(f"a request is longer than the model's {model.longest_request:,} positions")
+            yield f"a request is longer than the model's {model.longest_request:,} positions"
         if model.architecture.vision:
-            notes.append("the vision tower is held, but no request has an image")
-        unchecked = {
+            yield "the vision tower is held, but no request has an image"
+
+    def _unchecked(self) -> list[str]:
+        model, device = self.model, self.topology.device
+        features = {
             "experts": model.experts,
             "recurrent layers": model.is_recurrent,
-            "pipelines": self.best.layout.pp > 1,
+            "a pipeline": self.best.layout.pp > 1,
             f"{model.format} weights": model.format not in ("none", "fp8"),
-            "devices other than NVIDIA's": self.topology.device.platform != "nvidia",
+            "a device other than NVIDIA's": device.platform != "nvidia",
         }
-        if listed := [name for name, applies in unchecked.items() if applies]:
-            notes.append(f"no measured run checks the times of {', '.join(listed)}")
-        return notes
+        return [name for name, applies in features.items() if applies]

@@ -57,6 +57,35 @@ def test_json_is_the_same_under_another_hash_seed_and_locale(autoshard):
     assert done.stdout == autoshard("", *arguments).out
 
 
+def test_one_line_says_what_was_written(autoshard):
+    done = autoshard("plan chain.yaml --devices 4 --recipe dp=4 --target jax -o plan.json")
+    assert done.out == ""
+    assert re.fullmatch(r"Wrote plan.json: a plan for JAX; data 4; about .* a step, .* per device.\n", done.err)
+    assert autoshard("verify chain.yaml --plan plan.json -o v.md").err == "Wrote v.md: verification passed.\n"
+    assert autoshard("topologies -o t.md").err == "Wrote t.md.\n"
+    assert autoshard("plan chain.yaml --plan plan.json").err == ""
+
+
+def test_a_closed_standard_error_changes_nothing(autoshard):
+    arguments = [*MAIN, "plan", "lesson.yaml", "-o", "plan.json"]
+    done = subprocess.run(arguments, stdout=subprocess.PIPE, preexec_fn=lambda: os.close(2))
+    assert (done.returncode, done.stdout) == (0, b"")
+    assert Path("plan.json").read_text() == autoshard("plan lesson.yaml --format json").out
+
+
+def test_a_verdict_comes_last(autoshard):
+    assert autoshard("verify lesson.yaml").out.splitlines()[-1].startswith("Result  passed")
+    autoshard("plan chain.yaml --devices 2 -o plan.json")
+    drifted = autoshard("check chain.yaml --devices 4 --against plan.json").out
+    assert drifted.split("\n\n")[-1].startswith("Check of chain failed") and not drifted.startswith("Check of")
+
+
+def test_the_memory_that_is_named_is_readable_and_enough(autoshard):
+    line = "plan chain.yaml --devices 4 --dim hidden=1000 --summary --memory"
+    enough = re.search(r"\(--memory ([\d.]+MiB)\)", autoshard(f"{line} 1MiB").err)[1]
+    assert autoshard(f"{line} {enough}").code == 0
+
+
 def test_a_closed_pipe_is_quiet():
     reading, writing = os.pipe()
     os.close(reading)

@@ -1,7 +1,10 @@
+import re
+
 import pytest
 
 from autoshard_cli import api
 from autoshard_cli.readers.topology_file import read_topology
+from autoshard_cli.readers.units import parse_size
 from tests.graphs import CONFIGS, LLAMA, ROOT, document, load, matmul, mlp, named, op, steps
 
 SAMPLES = ROOT / "samples"
@@ -61,7 +64,8 @@ def test_the_allocators_headroom_is_never_spent_unasked(topology):
     assert plan(0.85).cost.memory_limit == int(0.9 * capacity)
     with pytest.raises(api.NoPlanFitsError, match="leaves some to the allocator") as refusal:
         plan(0.95)
-    assert f"--memory {refusal.value.least})" in str(refusal.value)
+    named = parse_size(re.search(r"--memory (\S+)\)", str(refusal.value))[1])
+    assert refusal.value.least <= named < 1.01 * refusal.value.least
     assert plan(0.95, memory=refusal.value.least).cost.memory_bytes == refusal.value.least
 
 

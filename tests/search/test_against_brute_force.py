@@ -55,8 +55,9 @@ def test_the_plan_is_the_best_that_fits_under_any_limit(seed):
         assert cost.lower_bound <= best * (1 + 1e-9)
         assert cost.objective == pytest.approx(best, rel=1e-9)
         assert cost.gap == 0
-    with pytest.raises(api.NoPlanFitsError, match=rf"--memory {round(least)}\)"):
+    with pytest.raises(api.NoPlanFitsError) as refusal:
         api.plan(graph, devices=devices, memory=int(least) - 1, phase=phase, **ONE_PASS)
+    assert refusal.value.least == round(least)
 
 
 def every_scheduled_outcome(setup, schedules):

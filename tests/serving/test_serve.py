@@ -70,6 +70,26 @@ def test_tp_sums_twice_in_a_layer(tmp_path, name):
         assert found == [("AllReduce", 2 * search.model.architecture.hidden, 2)]
 
 
+def test_a_pipeline_must_gain_more_than_the_error(tmp_path):
+    def throughput(recipe):
+        return served(tmp_path, LLAMA_70B, devices=8, recipe=recipe).result().tokens_per_second
+
+    assert 1 < throughput("tp=2,pp=4") / throughput("dp=2,tp=4") < 1.1
+    result = served(tmp_path, LLAMA_70B, devices=8).result()
+    assert (result.recipe, result.unchecked) == ("dp=2,tp=4", [])
+    assert (result.frontier[-1].recipe, result.frontier[-1].concurrency) == (result.recipe, result.concurrency)
+    assert "--recipe tp=2,pp=4 is passed over" in result.notes[-1]
+
+    # On PCIe, tensor parallelism is so slow that a pipeline is worth the doubt.
+    result = served(tmp_path, LLAMA_70B, devices=8, topology="l40s").result()
+    assert "pp=" in result.recipe and result.unchecked == ["a pipeline"]
+
+
+def test_a_length_that_was_assumed_is_named(tmp_path):
+    notes = served(tmp_path, LLAMA_8B, devices=1, input_tokens=100, max_tpot="1s").result().notes
+    assert notes == ["replies of 256 tokens are assumed; give yours with --output-tokens"]
+
+
 def test_the_answer_is_the_best_of_every_recipe_and_concurrency(tmp_path):
     flags = {"devices": 4, "max_tpot": "8ms", "max_ttft": "200ms", "price": "$2", **LENGTHS}
     best = served(tmp_path, LLAMA_8B, **flags).result()
