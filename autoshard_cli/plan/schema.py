@@ -222,6 +222,7 @@ class Cost(Record):
     samples_per_second: Figure | None = None
     tokens_per_second: Figure | None = None
     step_seconds_range: tuple[Figure, Figure] | None = None  # where four in five comparable measured runs fall
+    host_memory_bytes: int | None = None  # that offloading needs, over all nodes
     unchecked: list[str] = []  # what the plan has that no measured run had
 
 

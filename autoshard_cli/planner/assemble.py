@@ -6,7 +6,6 @@ from math import ceil, inf
 import numpy as np
 
 from autoshard_cli.cost.optimizer import state_bytes
-from autoshard_cli.figures import size
 from autoshard_cli.graph.flops import needed_flops
 from autoshard_cli.plan.options import Recipe
 from autoshard_cli.plan.origin import graph_digest, topology_digest
@@ -93,7 +92,7 @@ def assemble(setup: Setup, found: Solution, proof: Proof, configuration: Configu
             forward_flops=model.forward_flops,
             opaque=[op.name for op in graph.ops if op.definition.opaque],
             dims=dict(graph.dims),
-            notes=[*graph.notes, *_host_memory(request, solution)],
+            notes=list(graph.notes),
         ),
         hardware=Hardware(
             topology=topology.name,
@@ -166,6 +165,7 @@ def _cost(setup: Setup, solution: Solution, objective: float, bound: float) -> C
         unchecked=unchecked,
         memory_bytes=ceil(solution.outcome.memory),
         memory_limit=None if request.limit == inf else int(request.limit),
+        host_memory_bytes=_host_memory(request, solution),
         time=breakdown.time_by_kind(solution),
         stages=breakdown.stage_costs(solution),
         live_at_peak=breakdown.live_at_peak(solution),
@@ -175,11 +175,11 @@ def _cost(setup: Setup, solution: Solution, objective: float, bound: float) -> C
     )
 
 
-def _host_memory(request: Request, solution: Solution) -> list[str]:
+def _host_memory(request: Request, solution: Solution) -> int | None:
     """No topology states the host's memory, so what offloading asks of it is only said."""
     habits, cost_graph = request.habits, solution.problem.cost_graph
     if habits.offload == "none":
-        return []
+        return None
     total = 0.0
     for name, variable in cost_graph.storage_variables.items():
         stored, tensor = cost_graph.variables[variable], request.graph.tensors[name]
@@ -188,4 +188,4 @@ def _host_memory(request: Request, solution: Solution) -> list[str]:
             total += tensor.elements * (state_bytes(stored, habits) + habits.master_bytes + habits.gradient_bytes)
         if habits.offload == "parameters":
             total += stored.quantised_bytes * tensor.elements if stored.quantised_bytes else tensor.bytes
-    return [f"offloading needs at least {size(total)} of host memory, over all nodes"]
+    return ceil(total)

@@ -35,6 +35,8 @@ def export_plan(
         )
     for remark in request.framework.remarks(request.workload):
         tell(remark)
+    if host := plan.cost.host_memory_bytes:
+        tell(f"Offloading needs at least {size(host)} of host memory, over all nodes.")
     if template is None:
         return request.framework.write(request.workload, plan)
     from autoshard_cli.frameworks.mindspore.template import fill_template

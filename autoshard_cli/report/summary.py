@@ -114,6 +114,8 @@ def _savings(plan: Plan) -> Iterator[str]:
         yield options.optimizer
     if options.offload != "none":
         yield f"{options.offload} in host memory"
+    if plan.cost.host_memory_bytes:
+        yield f"which takes at least {size(plan.cost.host_memory_bytes)} over all nodes"
 
 
 def _step_time(plan: Plan) -> str:
@@ -140,7 +142,7 @@ def _memory(plan: Plan) -> str | Toned:
         return f"{size(used)} per device, with no limit"
     text = f"{size(used)} of {size(limit)} per device ({_whole_percent(used / limit)})"
     if plan.origin.options.memory is None and limit < plan.hardware.memory:
-        text += f"; another {size(plan.hardware.memory - limit)} is headroom"
+        text += f"; {size(plan.hardware.memory - limit)} more is headroom"
     return text if fits(plan) else Toned(f"{text}: does not fit", "bad")
 
 

@@ -90,7 +90,8 @@ def test_offloading_trades_memory_for_time():
     plans = [plan_of(devices=2, zero=3, offload=each)[1] for each in ("none", "optimizer", "parameters")]
     assert [(memory(plan)["optimizer"] > 0, memory(plan)["weights"] > 0) for plan in plans] == [(1, 1), (0, 1), (0, 0)]
     assert plans[0].cost.step_seconds < plans[1].cost.step_seconds < plans[2].cost.step_seconds
-    assert "host memory" in plans[1].model.notes[-1]
+    # As in DeepSpeed's estimator: a master weight, two moments and a gradient, in float32.
+    assert [plan.cost.host_memory_bytes for plan in plans[:2]] == [None, 16 * plans[1].model.parameters]
 
 
 def test_auto_offloads_only_where_nothing_fits_otherwise():

@@ -7,7 +7,6 @@ from functools import lru_cache
 from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.model import CostModel, Policy
 from autoshard_cli.errors import Diagnostic
-from autoshard_cli.figures import size
 from autoshard_cli.frameworks import features
 from autoshard_cli.frameworks.base import Framework, Workload
 from autoshard_cli.frameworks.deepspeed.engine import Engine, sizes_of, whole_gradients_up_to
@@ -16,11 +15,9 @@ from autoshard_cli.frameworks.torch.eager import Activations
 from autoshard_cli.frameworks.torch.operator_memory import LeastMemory, OperatorMemory
 from autoshard_cli.frameworks.trainer import recomputed_every
 from autoshard_cli.graph.architecture import Architecture
-from autoshard_cli.ops.dtypes import WIDTHS
 from autoshard_cli.plan.options import Recipe, Switches
 from autoshard_cli.plan.schema import Configuration, Plan
 
-_HOST_BYTES = 16  # for each trained element, as in DeepSpeed's estimator: a master weight, two moments and a gradient
 _UNCUT = {
     "tp": "AutoTP cuts neither the vocabulary nor the sequence",
     "cp": "Ulysses is set up in the training script, and not in the file",
@@ -81,7 +78,7 @@ class DeepSpeed(Framework):
         return deepspeed_config(workload, plan)
 
     def remarks(self, workload: Workload) -> list[str]:
-        options, sizes = workload.options, sizes_of(workload.graph)
+        options = workload.options
         told = [
             "Recomputation and the optimizer are Trainer's to set. With the file loaded as `config`, make "
             'TrainingArguments(deepspeed=config, **config["autoshard"]["training_arguments"]) before the model.'
@@ -92,11 +89,6 @@ class DeepSpeed(Framework):
             )
         if options.freeze:
             told.append('Freeze every parameter that is not in config["autoshard"]["trained_parameters"].')
-        if options.offload != "none":
-            weights = sizes.total * WIDTHS[workload.graph.dtype] if options.offload == "parameters" else 0
-            told.append(
-                f"The hosts need at least {size(sizes.trained * _HOST_BYTES + weights)} of memory between them."
-            )
         return told
 
     def _to_the_recipe(self, recipe: Recipe) -> Iterator[Diagnostic]:
