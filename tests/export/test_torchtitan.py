@@ -6,7 +6,7 @@ import pytest
 
 from autoshard_cli import api
 from autoshard_cli.errors import InputError
-from autoshard_cli.frameworks.torchtitan.model_limits import stack_of
+from autoshard_cli.frameworks.torchtitan.model_limits import titan_model
 from autoshard_cli.plan.options import Recipe
 from tests.export.exporting import exported
 from tests.families import PUBLISHED
@@ -52,7 +52,7 @@ def test_it_builds_the_released_models_of_its_families():
     chosen = [each for each in PUBLISHED.values() if each["model_type"] in ("kimi_k2", "gpt_oss")]
     assert len(chosen) >= 2
     for config in chosen:
-        assert not isinstance(stack := stack_of(load(config, layers=4)), str), stack
+        assert not isinstance(stack := titan_model(load(config, layers=4)), str), stack
 
 
 @pytest.mark.parametrize(

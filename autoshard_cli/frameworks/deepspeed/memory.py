@@ -9,8 +9,8 @@ from autoshard_cli.cost.channels import Channel, Costs
 from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.model import CostModel, Edge, Replicas
 from autoshard_cli.frameworks.deepspeed.engine import Engine, sizes_of
+from autoshard_cli.frameworks.torch.backward_walk import Held
 from autoshard_cli.frameworks.torch.eager import Activations
-from autoshard_cli.frameworks.torch.memory import Held
 from autoshard_cli.frameworks.torch.units import Weights, parts_of
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.sharding.candidates import Candidates

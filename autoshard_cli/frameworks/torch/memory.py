@@ -1,19 +1,19 @@
 """The native runtime's peak memory, by following FSDP2 through a backward pass, unit by unit."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, lru_cache
-from itertools import accumulate, groupby, pairwise
-from operator import gt, mul
+from operator import mul
 from typing import NamedTuple
 
 from autoshard_cli.cost.optimizer import QUANTISED_MOMENTS_BYTES
+from autoshard_cli.frameworks.torch.backward_walk import BackwardWalk, Fsdp, Held
+from autoshard_cli.frameworks.torch.chunks import Chunk, LayerSort, backward_passes, chunks_of
 from autoshard_cli.frameworks.torch.eager import Activations, Block
 from autoshard_cli.frameworks.torch.run import RunSettings
 from autoshard_cli.frameworks.torch.units import LayerKind, Parts, Unit, unit_of
 from autoshard_cli.graph.architecture import Architecture
 from autoshard_cli.ops.dtypes import WIDTHS
-from autoshard_cli.schedule.one_f_one_b import Schedule
 
 
 class OptimizerBytes(NamedTuple):
@@ -33,42 +33,12 @@ def optimizer_of(run: RunSettings) -> OptimizerBytes:
     }[run.optimizer]
 
 
-class Held(NamedTuple):
-    """Bytes at one moment, beside the weights and the optimizer's state."""
-
-    gradients: float = 0.0
-    activations: float = 0.0
-    temporaries: float = 0.0
-
-    def by_kind(self, weights: float, optimizer: float) -> dict[str, int]:
-        """As a plan lists a stage's memory."""
-        kinds = {"weights": weights, "gradients": self.gradients, "optimizer": optimizer} | self._asdict()
-        return {kind: round(size) for kind, size in kinds.items()}
-
-
 class LayerBytes(NamedTuple):
     unit: Unit
     experts: Unit
     blocks: tuple[Block, ...]
     saved: float  # by all of its blocks
     is_recomputed: bool
-
-
-class LayerSort(NamedTuple):
-    kind: int  # the first layer that is of its kind
-    has_gradient: bool
-    is_recomputed: bool
-
-
-@dataclass(frozen=True, eq=False)
-class Chunk:
-    """Consecutive layers. Equal chunks are one object, whichever cut of the model they come from."""
-
-    layers: tuple[tuple[LayerSort, int], ...]  # with how many of that sort follow each other
-    recomputes: bool
-    also_recomputed: int
-    is_first: bool
-    is_last: bool
 
 
 class ChunkBytes(NamedTuple):
@@ -92,7 +62,7 @@ class NativeMemory:
         known = _known_runs(parts)
         if (memory := known.get((cls, common, optimizer))) is None:
             memory = known[cls, common, optimizer] = cls(model, parts, common, optimizer)
-        chunks, stages = _chunks_of(parts, run.chunks, run.recomputed_layers, len(run.also_recomputed)), run.recipe.pp
+        chunks, stages = chunks_of(parts, run.chunks, run.recomputed_layers, len(run.also_recomputed)), run.recipe.pp
         return (memory._stage(stage, chunks[stage::stages], run.microbatches) for stage in range(stages))
 
     def __init__(self, model: Architecture, parts: Parts, run: RunSettings, optimizer: OptimizerBytes) -> None:
@@ -112,10 +82,12 @@ class NativeMemory:
         self.embedding, self.head = unit_of(parts.embedding, run), unit_of(parts.head, run)
         self.root = unit_of(parts.root, run)
         self.on_device = 0.0 if run.offload else 1.0  # the share of the shards, their gradients and their state
-        self.weight_width = WIDTHS[run.weight_dtype] * self.on_device
-        # ZeRO 1 and 2 keep every unit gathered from the step's first pass to its last.
-        self.frees = run.zero in (0, 3)
-        self.accumulates_whole = run.zero == 1 and run.microbatches > 1
+        self.fsdp = Fsdp(
+            frees=run.zero in (0, 3),
+            accumulates_whole=run.zero == 1 and run.microbatches > 1,
+            microbatches=run.microbatches,
+            weight_width=WIDTHS[run.weight_dtype] * self.on_device,
+        )
         self._layers: dict[LayerSort, LayerBytes] = {}
         self._totals: dict[Chunk, ChunkBytes] = {}
         self._peaks: dict[tuple[Chunk, bool], Held] = {}
@@ -123,13 +95,13 @@ class NativeMemory:
     def _stage(self, stage: int, chunks: tuple[Chunk, ...], microbatches: int) -> dict[str, int]:
         stages = self.run.recipe.pp
         stored, elements, whole, gradients, saved = zip(*map(self._total, chunks), strict=True)
-        trained, gathered = sum(elements), 0.0 if self.frees else sum(whole)
+        trained, gathered = sum(elements), 0.0 if self.fsdp.frees else sum(whole)
         # The schedule has a buffer for what each microbatch receives, forward and backward.
         buffers = microbatches * self.activations.hidden * (2 * len(chunks) - chunks[0].is_first - chunks[-1].is_last)
 
         stepping = trained * self.optimizer.working
-        moments = [(trained * self.weight_width, 0.0, stepping * self.on_device + buffers)]
-        for at, in_flight, begun in _backward_passes(stages, len(chunks), min(microbatches, 3 * stages), stage):
+        moments = [(trained * self.fsdp.weight_width, 0.0, stepping * self.on_device + buffers)]
+        for at, in_flight, begun in backward_passes(stages, len(chunks), min(microbatches, 3 * stages), stage):
             own = self._peak(chunks[at], begun[at])
             moments.append(
                 (
@@ -195,15 +167,15 @@ class NativeMemory:
 
     def _kept_gradient(self, unit: Unit) -> float:
         """Between microbatches."""
-        if self.accumulates_whole:
+        if self.fsdp.accumulates_whole:
             return unit.reduced
-        return unit.trained * self.weight_width
+        return unit.trained * self.fsdp.weight_width
 
     def _backward(self, chunk: Chunk, has_gradients: bool) -> Held:
         """The fullest moment of one backward pass. It counts only the gradients that this pass adds."""
-        walk = BackwardWalk(self, self._total(chunk).saved, has_gradients)
+        walk = BackwardWalk(self.fsdp, self._total(chunk).saved, has_gradients)
         layers = self._layers_of(chunk)
-        if (chunk.is_first or chunk.is_last) and self.frees:
+        if (chunk.is_first or chunk.is_last) and self.fsdp.frees:
             walk.resident += self.root.gathered
         if chunk.is_last:
             self._head_backward(walk, layers[-1][0].unit)
@@ -223,7 +195,7 @@ class NativeMemory:
             walk.reduce(self.root, walk.gathered(self.root), 0.0)
         return walk.peak
 
-    def _layers_backward(self, walk: "BackwardWalk", layer: LayerBytes, count: int) -> None:
+    def _layers_backward(self, walk: BackwardWalk, layer: LayerBytes, count: int) -> None:
         """Each has its like before it. From the second on, each changes as much, so the fullest is at either end."""
         for place in range(min(count, 3)):
             gradients, activations, resident = walk.gradients, walk.activations, walk.resident
@@ -233,7 +205,7 @@ class NativeMemory:
                 walk.activations += (count - 3) * (walk.activations - activations)
                 walk.resident += (count - 3) * (walk.resident - resident)
 
-    def _layer_backward(self, walk: "BackwardWalk", layer: LayerBytes, before: Unit) -> None:
+    def _layer_backward(self, walk: BackwardWalk, layer: LayerBytes, before: Unit) -> None:
         hidden = self.activations.hidden
         walk.activations += layer.saved - self._kept(layer) + hidden * layer.is_recomputed
         gathered, ahead = walk.gathered(layer.unit), walk.prefetched(before)
@@ -247,7 +219,7 @@ class NativeMemory:
         walk.activations -= hidden * layer.is_recomputed
         walk.reduce(layer.unit, gathered, ahead + hidden)
 
-    def _head_backward(self, walk: "BackwardWalk", last_layer: Unit) -> None:
+    def _head_backward(self, walk: BackwardWalk, last_layer: Unit) -> None:
         (norm, head, loss), is_tied = self._end, not self.head.gathered
         gradient = self.root.gradient if is_tied else self.head.gradient
         gathered, ahead = walk.gathered(self.head), walk.prefetched(last_layer)
@@ -264,7 +236,7 @@ class NativeMemory:
         walk.activations -= norm.saved
 
     def _experts_backward(
-        self, walk: "BackwardWalk", layer: LayerBytes, block: Block, beside: float, ahead: float
+        self, walk: BackwardWalk, layer: LayerBytes, block: Block, beside: float, ahead: float
     ) -> None:
         unit = layer.experts
         gathered, arriving = walk.gathered(unit), walk.prefetched(unit)
@@ -277,105 +249,6 @@ class NativeMemory:
         walk.reduce(unit, gathered, beside + ahead)
 
 
-class BackwardWalk:
-    """What is held as a backward pass goes by."""
-
-    def __init__(self, memory: NativeMemory, activations: float, has_gradients: bool) -> None:
-        self.memory, self.activations, self.has_gradients = memory, activations, has_gradients
-        self.gradients = 0.0
-        self.resident = 0.0  # the root's weights and gradient; less what the pass has let go of, under ZeRO 1 and 2
-        self.reducing = 0.0  # the input of the latest reduction, which lives until the next one
-        self.stale = 0.0
-        self.peak = Held()
-        self._most = float("-inf")
-
-    def gathered(self, unit: Unit) -> float:
-        return unit.gathered if self.memory.frees else 0.0
-
-    def prefetched(self, unit: Unit) -> float:
-        """The buffer that a gather arrives in."""
-        return unit.gathered if self.memory.frees and unit.shards > 1 else 0.0
-
-    def note(self, temporaries: float) -> None:
-        temporaries += self.resident + self.reducing + self.stale
-        if (total := self.gradients + self.activations + temporaries) > self._most:
-            self._most, self.peak = total, Held(self.gradients, self.activations, temporaries)
-
-    def reduce(self, unit: Unit, gathered: float, beside: float) -> None:
-        """A unit's backward is over: its gradient is copied into one buffer, and that is reduced to a shard."""
-        if not unit.gathered:
-            return
-        memory = self.memory
-        self.note(beside + gathered + unit.gradient)
-        # Under ZeRO 1 and 2 the step's last pass lets go of the weights. Only it reduces under ZeRO 1.
-        is_last = memory.run.microbatches == 1 + self.has_gradients
-        if not memory.frees and is_last:
-            self.resident -= unit.gathered
-        self.reducing = 0.0
-        if memory.accumulates_whole:
-            self.note(beside + unit.reduced + unit.reduced / unit.shards - unit.gathered * (not is_last))
-            self.resident -= unit.reduced * is_last
-            self.gradients += 0.0 if self.has_gradients else unit.reduced
-            return
-        shard, kept = unit.reduced / unit.shards, unit.trained * memory.weight_width
-        # The last weight's gradient outlives the copy.
-        last = unit.last_gradient * (unit.shards > 1)
-        self.note(beside + unit.reduced + unit.gradient + last * unit.is_reordered)
-        self.note(beside + unit.reduced + last + shard + kept * (kept != shard))
-        self.reducing = unit.reduced
-        self.gradients += 0.0 if self.has_gradients else kept
-
-
 @lru_cache(maxsize=4)
 def _known_runs(parts: Parts) -> dict[tuple[type, RunSettings, OptimizerBytes], NativeMemory]:
     return {}
-
-
-_chunk = lru_cache(maxsize=16384)(Chunk)
-
-
-@lru_cache(maxsize=16384)
-def _chunks_of(parts: Parts, counts: tuple[int, ...], recomputed: int, also_recomputed: int) -> tuple[Chunk, ...]:
-    layers, chunks = _layers_in(parts), []
-    for at, (start, stop) in enumerate(pairwise([0, *accumulate(counts)])):
-        sorts = _sorts(layers[start:stop], recomputed)
-        chunks.append(_chunk(sorts, recomputed > 0, also_recomputed, at == 0, at == len(counts) - 1))
-    return tuple(chunks)
-
-
-@lru_cache(maxsize=4096)
-def _sorts(layers: tuple[tuple[int, bool], ...], recomputed: int) -> tuple[tuple[LayerSort, int], ...]:
-    sorts = (LayerSort(*layer, place < recomputed) for place, layer in enumerate(layers))
-    return tuple((sort, len(list(alike))) for sort, alike in groupby(sorts))
-
-
-@lru_cache(maxsize=8)
-def _layers_in(parts: Parts) -> tuple[tuple[int, bool], ...]:
-    """The first layer of each one's kind, and whether a gradient reaches it."""
-    has_gradient, first, found = any(weight.trained for weight in parts.embedding + parts.root), dict[int, int](), []
-    for at, kind in enumerate(parts.kinds):
-        has_gradient = has_gradient or kind.is_trained or kind.adapted > 0
-        found.append((first.setdefault(id(kind), at), has_gradient))
-    return tuple(found)
-
-
-@lru_cache(maxsize=4096)
-def _backward_passes(
-    stages: int, interleave: int, microbatches: int, stage: int
-) -> list[tuple[int, tuple[int, ...], tuple[bool, ...]]]:
-    """As each begins: which of the stage's chunks it is in, the microbatches that each holds, and which have gradients.
-
-    One is left out if the pass before it in that chunk held no less.
-    """
-    held, begun, found = [0] * interleave, [False] * interleave, []
-    latest: dict[tuple[int, tuple[bool, ...]], tuple[int, ...]] = {}
-    for backward, _, chunk in Schedule(stages, interleave, microbatches).order(stage):
-        at = chunk // stages
-        if backward:
-            key = at, tuple(begun)
-            if key not in latest or any(map(gt, held, latest[key])):
-                latest[key] = tuple(held)
-                found.append((at, latest[key], key[1]))
-            begun[at] = True
-        held[at] += -1 if backward else 1
-    return list(dict.fromkeys(found))

@@ -15,7 +15,7 @@ from autoshard_cli.frameworks.torch.units import parts_of
 from autoshard_cli.frameworks.torchtitan.adapters import unwanted_adapter
 from autoshard_cli.frameworks.torchtitan.layout_limits import of_recipe, of_schedule, of_sharding
 from autoshard_cli.frameworks.torchtitan.memory import LeastTitanMemory, TitanMemory
-from autoshard_cli.frameworks.torchtitan.model_limits import TitanModel, stack_of
+from autoshard_cli.frameworks.torchtitan.model_limits import TitanModel, titan_model
 from autoshard_cli.ops.dtypes import WIDTHS
 from autoshard_cli.plan.options import Switches
 from autoshard_cli.plan.schema import Configuration, Plan
@@ -36,12 +36,12 @@ class Torchtitan(Framework):
     ) -> Iterator[Diagnostic]:
         yield from _to_the_model(workload)
         yield from super().objections(workload, configuration, plan)
-        stack, recipe = stack_of(workload.graph), configuration.recipe
-        if isinstance(stack, str):
+        titan, recipe = titan_model(workload.graph), configuration.recipe
+        if isinstance(titan, str):
             return
-        yield from map(self.cannot, of_schedule(stack, configuration))
+        yield from map(self.cannot, of_schedule(titan, configuration))
         if recipe:
-            yield from map(self.cannot, of_recipe(stack, recipe))
+            yield from map(self.cannot, of_recipe(titan, recipe))
             yield from map(self.cannot, of_sharding(recipe, configuration))
 
     def default_switches(self, workload: Workload) -> Switches:
@@ -70,12 +70,12 @@ class Torchtitan(Framework):
         return LeastTitanMemory(habits, policy)
 
     def stage_memory(self, workload: Workload, configuration: Configuration) -> Iterable[dict[str, int]] | None:
-        stack = stack_of(workload.graph)
-        if isinstance(stack, str) or not (configuration.recipe and configuration.has_whole_layers):
+        titan = titan_model(workload.graph)
+        if isinstance(titan, str) or not (configuration.recipe and configuration.has_whole_layers):
             return None
         run = RunSettings.of(workload, configuration)
         fused_adamw = OptimizerBytes(workload.topology.stack.get("optimizer_bytes", 2 * WIDTHS[run.weight_dtype]), 0.0)
-        return TitanMemory.stages(stack.model, parts_of(workload.graph), run, fused_adamw)
+        return TitanMemory.stages(titan.model, parts_of(workload.graph), run, fused_adamw)
 
     def write(self, workload: Workload, plan: Plan) -> str:
         from autoshard_cli.frameworks.torchtitan.module import titan_module
@@ -83,14 +83,14 @@ class Torchtitan(Framework):
         return titan_module(workload, _admitted(workload), plan)
 
     def remarks(self, workload: Workload) -> list[str]:
-        experts, told = _admitted(workload).experts, []
-        if experts and not experts.router.selection_bias:
+        titan, told = _admitted(workload), []
+        if titan.experts and not titan.experts.router.selection_bias:
             told.append(
                 "Nothing balances the experts' load, as in transformers. For pre-training, set bias_step in EXPERTS "
                 "to 1e-3: torchtitan then gives the router a selection bias, which transformers' model lacks."
             )
-        if _admitted(workload).family == "gpt_oss":
-            told.append("torchtitan 0.3 cannot read gpt-oss's checkpoint. To fine-tune it, export --to torch.")
+        if not titan.family.reads_checkpoint:
+            told.append("torchtitan 0.3 cannot read this model's checkpoint. To fine-tune it, export --to torch.")
         if workload.precision == "fp8-mixed":
             told.append("FP8 needs torchao.")
         return told
@@ -100,42 +100,42 @@ FRAMEWORK = Torchtitan()
 
 
 def _admitted(workload: Workload) -> TitanModel:
-    stack = stack_of(workload.graph)
-    assert isinstance(stack, TitanModel)
-    return stack
+    titan = titan_model(workload.graph)
+    assert isinstance(titan, TitanModel)
+    return titan
 
 
 @lru_cache(maxsize=8)
 def _to_the_model(workload: Workload) -> list[Diagnostic]:
     """The objections that hold under every configuration."""
-    stack, settings, precision = stack_of(workload.graph), workload.options.settings, workload.precision
-    if isinstance(stack, str):
+    titan, settings, precision = titan_model(workload.graph), workload.options.settings, workload.precision
+    if isinstance(titan, str):
         fix = "Leave out --target, and autoshard picks a framework that runs it."
-        return [Diagnostic(f"torchtitan cannot build {stack}", fix)]
+        return [Diagnostic(f"torchtitan cannot build {titan}", fix)]
     reasons = []
     if not workload.training:
         reasons.append("a plan for inference")
     if workload.graph.dtype not in ("bfloat16", "float32"):
         reasons.append(f"{precision}: it computes in bfloat16 or float32")
-    if precision == "fp32" and stack.experts:
+    if precision == "fp32" and titan.experts:
         reasons.append("experts in float32: it computes them in bfloat16")
     if precision == "fp8-mixed":
-        reasons += _against_float8(workload, stack)
+        reasons += _against_float8(workload, titan)
     if (precision == "fp8-mixed" or settings.tp_overlap) and settings.compile is False:
         reasons.append(f"{'tp_overlap' if settings.tp_overlap else 'fp8-mixed'} without compile")
     if settings.grad_dtype not in (None, "float32") or not settings.gradient_fp32_sync:
         reasons.append("gradients that are added up in less than float32")
-    if workload.options.lora and stack.family == "gpt_oss":
-        reasons.append("adapters for gpt-oss, whose checkpoint it cannot read")
+    if workload.options.lora and not titan.family.reads_checkpoint:
+        reasons.append("adapters for a model whose checkpoint it cannot read")
     elif workload.options.lora and (module := unwanted_adapter(workload)):
         reasons.append(f"adapters without one on {module}: it chooses them for every layer, and k_proj with v_proj")
     return [*map(FRAMEWORK.cannot, reasons), *features.untrue_gradients(FRAMEWORK, workload)]
 
 
-def _against_float8(workload: Workload, stack: TitanModel) -> Iterator[str]:
+def _against_float8(workload: Workload, titan: TitanModel) -> Iterator[str]:
     graph = workload.model
-    shapes = (graph.tensors[name].shape for name in graph.parameters if name.startswith(stack.model.layers_path))
-    if stack.experts or workload.options.lora:
-        yield f"fp8-mixed with {'experts' if stack.experts else 'adapters'}"
+    shapes = (graph.tensors[name].shape for name in graph.parameters if name.startswith(titan.model.layers_path))
+    if titan.experts or workload.options.lora:
+        yield f"fp8-mixed with {'experts' if titan.experts else 'adapters'}"
     elif any(extent % _FLOAT8_MULTIPLE for shape in shapes if len(shape) > 1 for extent in shape):
         yield f"fp8-mixed for a weight whose sizes are not multiples of {_FLOAT8_MULTIPLE}"

@@ -9,20 +9,20 @@ from autoshard_cli.plan.schema import Configuration
 _MASK_BLOCK = 128  # tokens; FlexAttention's mask is cut between blocks
 
 
-def of_recipe(stack: TitanModel, recipe: Recipe) -> Iterator[str]:
-    tp, cp, sequence = recipe.tp, recipe.cp, stack.sequence
-    heads = getattr(stack.attention, "kv_heads", stack.attention.heads)
+def of_recipe(titan: TitanModel, recipe: Recipe) -> Iterator[str]:
+    tp, cp, sequence = recipe.tp, recipe.cp, titan.sequence
+    heads = getattr(titan.attention, "kv_heads", titan.attention.heads)
     if heads % tp:
         yield f"tp={tp}, which does not divide the {heads} key-value heads"
-    if stack.model.vocab % tp:
-        yield f"tp={tp}, which does not divide the vocabulary of {stack.model.vocab}"
+    if titan.model.vocab % tp:
+        yield f"tp={tp}, which does not divide the vocabulary of {titan.model.vocab}"
     if cp > 1 and sequence % (cp * _MASK_BLOCK):
         yield f"cp={cp} for {sequence} tokens: each device needs whole blocks of {_MASK_BLOCK}"
     elif sequence % (parts := (tp if recipe.sp else 1) * (2 * cp if cp > 1 else 1)):
         yield f"a sequence of {sequence} tokens in {parts} parts"
     if (recipe.fsdp or cp) % cp:
         yield f"fsdp={recipe.fsdp} with cp={cp}: it always shards over cp"
-    if not stack.experts:
+    if not titan.experts:
         return
     if recipe.etp > 1 or (tp > 1 and recipe.ep == 1):
         yield "tp or etp within the experts, as costed: with tp, give an ep and leave etp out"
@@ -45,7 +45,7 @@ def of_sharding(recipe: Recipe, configuration: Configuration) -> Iterator[str]:
             yield "mirrored weights with several microbatches: it would sum their gradients after each"
 
 
-def of_schedule(stack: TitanModel, configuration: Configuration) -> Iterator[str]:
+def of_schedule(titan: TitanModel, configuration: Configuration) -> Iterator[str]:
     stages, microbatches = configuration.stages, configuration.microbatches
     if configuration.recompute == "selective":
         yield "selective recomputation: its own recomputes every second product, and not attention"
@@ -55,7 +55,7 @@ def of_schedule(stack: TitanModel, configuration: Configuration) -> Iterator[str
         yield "tp_overlap with sp=0: it overlaps only the gathers and scatters of sequence parallelism"
     if stages == 1:
         return
-    if stack.model.tied:
+    if titan.model.tied:
         yield "a pipeline for a model whose head is its embedding"
     if configuration.microbatch is None:  # the search has not chosen yet
         return

@@ -7,8 +7,9 @@ from math import gcd
 from autoshard_cli.cost.channels import Costs
 from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.model import Edge, Policy
+from autoshard_cli.frameworks.torch.backward_walk import BackwardWalk
 from autoshard_cli.frameworks.torch.eager import Activations, Block
-from autoshard_cli.frameworks.torch.memory import BackwardWalk, LayerBytes, NativeMemory, OptimizerBytes
+from autoshard_cli.frameworks.torch.memory import LayerBytes, NativeMemory, OptimizerBytes
 from autoshard_cli.frameworks.torch.operator_memory import LeastMemory
 from autoshard_cli.frameworks.torch.run import RunSettings
 from autoshard_cli.frameworks.torch.units import LayerKind, Parts, Unit
@@ -87,7 +88,7 @@ class TitanMemory(NativeMemory):
         if model.tied and run.recipe.tp > 1:  # cutting makes two weights of it, and each is gathered
             self.root = self.root._replace(gathered=2 * self.root.gathered)
         if run.recipe.pp > 1:
-            self.frees, self.accumulates_whole = False, True
+            self.fsdp = self.fsdp._replace(frees=False, accumulates_whole=True)
 
     def _stored(self, unit: Unit) -> Unit:
         """Frozen weights are as wide as trained ones."""
@@ -126,12 +127,12 @@ class TitanMemory(NativeMemory):
         if self.run.fused_loss:
             # It reduces for every microbatch even in a pipeline, where the last one's buffer is then still held.
             # That buffer stands for the whole gradient that a stage is taken to keep, and the shard comes on top.
-            summed = unit.reduced * (1 + (self.accumulates_whole and walk.has_gradients) / unit.shards)
+            summed = unit.reduced * (1 + (self.fsdp.accumulates_whole and walk.has_gradients) / unit.shards)
             walk.note(gathered + ahead + summed + loss.working)
             # After the last chunk that sum is copied into the buffer of its reduction.
             walk.note(gathered + ahead + summed + 3 * loss.saved + unit.reduced + unit.reduced / unit.shards)
         else:
-            output = self.activations.logits * self.activations.width * self.accumulates_whole  # a stage keeps it
+            output = self.activations.logits * self.activations.width * self.fsdp.accumulates_whole  # a stage keeps it
             walk.note(gathered + ahead + loss.working + output)
             walk.note(gathered + ahead + head.working + unit.gradient - loss.saved)
         walk.activations -= loss.saved + head.saved

@@ -21,10 +21,10 @@ _COMMENTS = {
 }
 
 
-def titan_module(workload: Workload, stack: TitanModel, plan: Plan) -> str:
+def titan_module(workload: Workload, titan: TitanModel, plan: Plan) -> str:
     assert plan.configuration
     run, rank = RunSettings.of(workload, plan.configuration), workload.options.lora
-    constants = _model(stack, (workload.graph.config or {}).get("initializer_range")) | {
+    constants = _model(titan, (workload.graph.config or {}).get("initializer_range")) | {
         "TRAINING": _training(run),
         "PARALLELISM": _parallelism(run),
         "CHUNKS": run.chunks,
@@ -41,8 +41,7 @@ def titan_module(workload: Workload, stack: TitanModel, plan: Plan) -> str:
     if rank:
         converters.append("lora")
         constants["LORA"] = {"rank": rank, "alpha": float(rank), "target_modules": titan_targets(workload)}
-    branches = {"deepseek_v3": ["latent_attention", "experts"], "gpt_oss": ["gpt_oss"]}
-    files = ["parts", *branches.get(stack.family, ["grouped_attention", "experts"]), "model", *converters, "job"]
+    files = ["parts", *titan.family.runtime, "model", *converters, "job"]
     modules = [f"torchtitan/runtime/{name}" for name in files]
     nodes = machines(workload.topology)
     return render(
@@ -56,29 +55,30 @@ def titan_module(workload: Workload, stack: TitanModel, plan: Plan) -> str:
     )
 
 
-def _model(stack: TitanModel, initial_std: object) -> dict[str, Any]:
-    model = stack.model
-    windows = {"WINDOW": getattr(stack.attention, "window", None), "WINDOWED_LAYERS": tuple(stack.windowed_layers)}
+def _model(titan: TitanModel, initial_std: object) -> dict[str, Any]:
+    model = titan.model
+    windows = {"WINDOW": getattr(titan.attention, "window", None), "WINDOWED_LAYERS": tuple(titan.windowed_layers)}
     return {
-        "FAMILY": stack.family,
+        "FAMILY": titan.family.name,
         "VOCAB": model.vocab,
         "HIDDEN": model.hidden,
         "LAYERS": len(model.layers),
         "TIED": model.tied,
         "EPSILON": model.norm.epsilon,
         "INITIAL_STD": initial_std if isinstance(initial_std, float) else 0.02,
-        "ATTENTION": _attention(stack),
-        "ROPE": _rope(stack),
-        **(windows if stack.family == "gpt_oss" else {}),
-        "MLP_WIDTH": stack.mlp.width if stack.mlp else 0,
+        "ATTENTION": _attention(titan),
+        "QK_NORM": isinstance(titan.attention, Attention) and bool(titan.attention.qk_norm),
+        "ROPE": _rope(titan),
+        **(windows if titan.family.has_windows else {}),
+        "MLP_WIDTH": titan.mlp.width if titan.mlp else 0,
         "EXPERT_LAYERS": tuple(at for at, layer in enumerate(model.layers) if isinstance(layer.mlp, Experts)),
-        "EXPERTS": _experts(stack.experts) if stack.experts else {},
-        "ROUTER": _router(stack.experts) if stack.experts else {},
+        "EXPERTS": _experts(titan.experts) if titan.experts else {},
+        "ROUTER": _router(titan.experts) if titan.experts else {},
     }
 
 
-def _attention(stack: TitanModel) -> dict[str, Any]:
-    attention = stack.attention
+def _attention(titan: TitanModel) -> dict[str, Any]:
+    attention = titan.attention
     if isinstance(attention, Attention):
         return {"n_heads": attention.heads, "n_kv_heads": attention.kv_heads, "head_dim": attention.head_dim}
     # torchtitan scales the scores by (1 + 0.1 * mscale * log(factor)) ** 2.
@@ -95,15 +95,15 @@ def _attention(stack: TitanModel) -> dict[str, Any]:
     }
 
 
-def _rope(stack: TitanModel) -> dict[str, Any]:
-    attention = stack.attention
+def _rope(titan: TitanModel) -> dict[str, Any]:
+    attention = titan.attention
     assert attention.rope
     scaling, width = (
         attention.rope.scaling,
         attention.head_dim if isinstance(attention, Attention) else attention.rope_dim,
     )
-    rope = {"dim": width, "max_seq_len": max(stack.sequence, stack.model.max_positions), "theta": attention.rope.theta}
-    trained = scaling.get("original_max_position_embeddings", stack.model.max_positions)
+    rope = {"dim": width, "max_seq_len": max(titan.sequence, titan.model.max_positions), "theta": attention.rope.theta}
+    trained = scaling.get("original_max_position_embeddings", titan.model.max_positions)
     if scaling.get("rope_type") == "llama3":
         bands = {key: scaling[key] for key in ("low_freq_factor", "high_freq_factor")}
         stretch = {"scaling_factor": scaling["factor"], "original_max_position_embeddings": trained}

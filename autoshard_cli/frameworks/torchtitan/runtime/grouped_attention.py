@@ -5,7 +5,7 @@ from torchtitan.models.common.attention import FlexAttention, GQAttention
 from torchtitan.models.common.config_utils import make_gqa_config
 
 from autoshard_cli.frameworks.torchtitan.runtime.parts import INIT, _norm
-from autoshard_cli.frameworks.torchtitan.runtime.settings import ATTENTION, FAMILY, HIDDEN, ROPE
+from autoshard_cli.frameworks.torchtitan.runtime.settings import ATTENTION, FAMILY, HIDDEN, QK_NORM, ROPE
 
 
 def _attention(_layer: int) -> GQAttention.Config:
@@ -17,5 +17,5 @@ def _attention(_layer: int) -> GQAttention.Config:
         wo_param_init=INIT,
         inner_attention=FlexAttention.Config(),
         rope=(ComplexRoPE if FAMILY == "llama3" else CosSinRoPE).Config(**ROPE),
-        qk_norm=_norm(ATTENTION["head_dim"]) if FAMILY == "qwen3" else None,
+        qk_norm=_norm(ATTENTION["head_dim"]) if QK_NORM else None,
     )

@@ -9,6 +9,7 @@ EPSILON: float
 INITIAL_STD: float
 TIED: bool
 LAYERS: int
+QK_NORM: bool
 ROPE: dict[str, Any]
 ATTENTION: dict[str, Any]
 WINDOW: int | None
