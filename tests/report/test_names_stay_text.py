@@ -39,6 +39,12 @@ def from_markdown(sections):
     return MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(render_markdown(sections))
 
 
+@pytest.mark.parametrize("render", [render_html, from_markdown])
+def test_a_table_is_drawn_as_one(render):
+    tags = [tag for tag, _ in Page(render(report("plain"))).structure]
+    assert (tags.count("table"), tags.count("th"), tags.count("td")) == (1, 2, 2)
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_in_each_format(name):
     assert render_terminal(report(name)).count(name) == 4

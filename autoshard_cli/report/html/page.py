@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from autoshard_cli.report.document import Report, visible
+from autoshard_cli.report.document import Bar, Code, Facts, Report, ReportTable, visible
 
 MOST_ROWS = 2000
 
@@ -23,6 +23,8 @@ def render_template(name: str, **values: Any) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"visible": visible, "kind": lambda value: type(value).__name__}
+    environment.filters["visible"] = visible
+    for name, kind in {"bar": Bar, "code": Code, "facts": Facts, "table": ReportTable}.items():
+        environment.tests[name] = lambda value, kind=kind: isinstance(value, kind)
     environment.globals["most_rows"] = MOST_ROWS
     return environment.get_template(name).render(**values)

@@ -67,7 +67,7 @@ function drawLegend({ view, rank, chosen }) {
   const keys = Object.entries(texts).filter(([state]) => byId("picture").querySelector(`.${state}`));
   const scale = perCell > 1
     ? `A small cell is a ${cellName} of ${perCell} devices. Click one to enlarge it.`
-    : `A frame is a ${devices.nodeName}. Click a device to choose it.`;
+    : `A frame is a ${devices.nodeName}${devices.stages > 1 && perStage % devices.node ? "'s part of a stage" : ""}. Click a device to choose it.`;
   byId("legend").replaceChildren(...keys.map(([state, text]) => element("span", "", element("i", `key ${state}`), ` ${text}`)), element("span", "", scale));
 }
 
