@@ -24,7 +24,7 @@ def render_template(name: str, **values: Any) -> str:
         keep_trailing_newline=True,
     )
     environment.filters["visible"] = visible
-    for name, kind in {"bar": Bar, "code": Code, "facts": Facts, "table": ReportTable}.items():
-        environment.tests[name] = lambda value, kind=kind: isinstance(value, kind)
+    for test, kind in {"bar": Bar, "code": Code, "facts": Facts, "table": ReportTable}.items():
+        environment.tests[test] = lambda value, kind=kind: isinstance(value, kind)
     environment.globals["most_rows"] = MOST_ROWS
     return environment.get_template(name).render(**values)
