@@ -28,7 +28,8 @@ def diff(
       autoshard diff old.json new.json --format markdown    # for a pull request
     """
     from autoshard_cli.plan.plan_file import read_plan
-    from autoshard_cli.report.diff import compare, difference_report
+    from autoshard_cli.report.diff import compare
+    from autoshard_cli.report.diff_tables import difference_report
 
     destination = Destination.of(output, format, old, new)
     plans = read_plan(Path(old)), read_plan(Path(new))

@@ -17,7 +17,7 @@ from autoshard_cli.plan.schema import Plan
 from autoshard_cli.plan.values import pairs
 from autoshard_cli.readers.model import read_model
 from autoshard_cli.readers.topology_file import read_topology
-from autoshard_cli.report.scaling import Point, with_efficiency
+from autoshard_cli.report.scaling import ScalingPoint, with_efficiency
 
 Given = TypeVar("Given")
 Value = TypeVar("Value")
@@ -69,7 +69,7 @@ def search_or_advise(job: Job, model: str) -> Plan:
             raise with_remedies(error, job, None if model == "-" else resize) from None
 
 
-def scale(job: Job) -> list[Point]:
+def scale(job: Job) -> list[ScalingPoint]:
     """Plan for each device count. A count that the options rule out is a row, unless they rule out every one."""
     counts = sorted(set(job.arguments.devices))
     read_topology(job.arguments.topology, counts[-1])
@@ -77,12 +77,12 @@ def scale(job: Job) -> list[Point]:
     for count in counts:
         gc.collect()  # the last search's tables
         try:
-            points.append(Point.of(search(replace(job, arguments=replace(job.arguments, devices=(count,))))))
+            points.append(ScalingPoint.of(search(replace(job, arguments=replace(job.arguments, devices=(count,))))))
         except NoPlanFitsError as error:
-            points.append(Point(count, False, str(error), memory_bytes=error.least))
+            points.append(ScalingPoint(count, False, str(error), memory_bytes=error.least))
         except InputError as error:
             refusals.append(error)
-            points.append(Point(count, False, error.problems[0].cause))
+            points.append(ScalingPoint(count, False, error.problems[0].cause))
     if len(refusals) == len(counts):
         raise refusals[0]
     return with_efficiency(points)

@@ -34,7 +34,7 @@ def require_fsdp_model(workload: Workload) -> None:
     """What needs no plan to refuse."""
     reasons = [f"--{technique}" for technique in workload.techniques if technique not in _TECHNIQUES]
     if workload.graph.config is None:
-        reasons.append("a model that is not given as a config.json")
+        reasons.append("a graph: it needs a config.json")
     elif workload.free_layouts:
         reasons.append("a layout for each operator")
     if workload.structure.experts.factors:

@@ -23,7 +23,7 @@ _TEXT_WIDTH = 72
 
 
 @dataclass(frozen=True)
-class Call:
+class CallSource:
     """A call of one of the generated module's own names."""
 
     function: str
@@ -31,9 +31,9 @@ class Call:
     keywords: tuple[tuple[str, Any], ...] = ()
 
 
-def call(function: str, /, *arguments: Any, **keywords: Any) -> Call:
+def call(function: str, /, *arguments: Any, **keywords: Any) -> CallSource:
     """Keywords that are empty or false are left to their defaults."""
-    return Call(function, arguments, tuple((name, value) for name, value in keywords.items() if value))
+    return CallSource(function, arguments, tuple((name, value) for name, value in keywords.items() if value))
 
 
 def quoted(text: str) -> str:
@@ -44,7 +44,7 @@ def quoted(text: str) -> str:
 def _parts(value: Any) -> tuple[str, list[tuple[str, Any]], str] | None:
     """A container's opening, its items with what precedes each, and its closing."""
     match value:
-        case Call():
+        case CallSource():
             keywords = [(f"{name}=", each) for name, each in value.keywords]
             return f"{value.function}(", [("", each) for each in value.arguments] + keywords, ")"
         case dict():

@@ -139,6 +139,10 @@ class Router:
     aux_loss: float = 0.0  # the weight of the load-balancing loss
     jitter: float = 0.0
 
+    @property
+    def limits_groups(self) -> bool:
+        return self.top_groups < self.groups
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Experts:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from autoshard_cli.graph.architecture import Rope
+from autoshard_cli.graph.architecture import LatentAttention, Rope
 from autoshard_cli.models.scope import Scope
 from autoshard_cli.ops.call import require
 
@@ -41,6 +41,13 @@ def turned_amplitude(scaling: Mapping[str, Any]) -> float:
         amplitude = yarn_amplitude(factor, own) / yarn_amplitude(factor, overall)
     stated: float = scaling.get("attention_factor", amplitude)
     return stated
+
+
+def score_gain(latent: LatentAttention | None) -> float:
+    """Latent attention's scores are scaled by the square of this, beyond the usual root of the head's width."""
+    if latent is None or not latent.scale:
+        return 1.0
+    return math.sqrt(latent.scale * math.sqrt(latent.nope_dim + latent.rope_dim))
 
 
 def _stretch(rope: Rope, width: int, seq: int) -> tuple[list[float] | None, float]:

@@ -27,7 +27,8 @@ def _attention(call: Call) -> Rule:
     q, k, v = call.shapes[:3]
     require(len(q) == len(k) == len(v) == 4, "q, k and v need the shape [batch, heads, seq, head_dim]")
     require(len(call.shapes) == 5 + call.attrs["sinks"], "it takes q, k, v, with sinks: true the sinks, and two caches")
-    sinks, caches = "(kv g), " * call.attrs["sinks"], "b kv t^ d, b kv t e"
+    sinks = "(kv g), " if call.attrs["sinks"] else ""
+    caches = "b kv t^ d, b kv t e"
     return call.rule(
         f"b (kv g) s^ d^, b kv s d, b kv s e^, {sinks}{caches} -> b (kv g) s e, {caches}",
         dtypes=[call.real_dtype, *call.dtypes[-2:]],
@@ -82,7 +83,7 @@ def _latent_attention_kernel(
 
 
 def _conv(call: Call) -> Rule:
-    bias = "(h c), " * (len(call.shapes) == 4)
+    bias = "(h c), " if len(call.shapes) == 4 else ""
     return call.rule(
         f"b s^ h c^, (h c) 1 w!, {bias}b w h c -> b s h c, b w h c",
         dtypes=[call.real_dtype, call.dtypes[-1]],

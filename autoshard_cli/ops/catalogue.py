@@ -14,7 +14,7 @@ HEADING = "## Built-in operators\n"
 
 
 @dataclass(frozen=True)
-class Row:
+class CatalogueRow:
     name: str
     family: str
     rule: str  # at the example
@@ -33,7 +33,7 @@ def _value(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def row(definition: Definition, example: Example) -> Row:
+def row(definition: Definition, example: Example) -> CatalogueRow:
     rule, _ = apply(definition, example.shapes, example.dtypes, example.attrs, "float32")
     given = [*(str(list(shape)) for shape in example.shapes), *(f"{k}={_value(v)}" for k, v in example.attrs.items())]
     attrs = tuple(
@@ -41,10 +41,10 @@ def row(definition: Definition, example: Example) -> Row:
         for name, kind in definition.kinds.items()
     )
     exchanges = tuple(_exchange(rule, exchange) for exchange in rule.exchanges)
-    return Row(definition.name, definition.family, str(rule), ", ".join(given), attrs, exchanges)
+    return CatalogueRow(definition.name, definition.family, str(rule), ", ".join(given), attrs, exchanges)
 
 
-def rows() -> list[Row]:
+def rows() -> list[CatalogueRow]:
     """Every built-in operator at its first example, by family and name."""
     ordered = sorted(BUILT_IN.values(), key=lambda definition: (definition.family, definition.name.casefold()))
     return [row(definition, definition.examples[0]) for definition in ordered]

@@ -8,6 +8,8 @@ from autoshard_cli.errors import InputError, did_you_mean
 FLOAT_WIDTHS = {"float8": 1, "bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 WIDTHS = FLOAT_WIDTHS | {"bool": 1, "int8": 1, "uint8": 1, "int16": 2, "int32": 4, "int64": 8}
 
+SHORT_NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}  # as Megatron-LM and DeepSpeed spell them
+
 _SPELLINGS = {name: name for name in WIDTHS} | {
     "fp8": "float8", "bf16": "bfloat16", "fp16": "float16", "f16": "float16", "half": "float16", "fp32": "float32",
     "f32": "float32", "float": "float32", "fp64": "float64", "f64": "float64", "double": "float64", "int": "int32",

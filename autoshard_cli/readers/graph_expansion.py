@@ -11,7 +11,7 @@ from autoshard_cli.ops.rule import Rule
 from autoshard_cli.readers import limits
 from autoshard_cli.readers.complaints import Steps
 from autoshard_cli.readers.document import Document
-from autoshard_cli.readers.graph_format import Block
+from autoshard_cli.readers.graph_format import BlockEntry
 from autoshard_cli.readers.graph_scopes import CheckedScope, CheckedStep, Source
 from autoshard_cli.readers.name_patterns import fill_pattern
 
@@ -49,7 +49,7 @@ class Expansion:
         document: Document,
         builder: GraphBuilder,
         top: CheckedScope,
-        blocks: Mapping[str, tuple[Block, CheckedScope]],
+        blocks: Mapping[str, tuple[BlockEntry, CheckedScope]],
     ) -> None:
         self.document = document
         self.builder = builder

@@ -23,7 +23,7 @@ class ParameterEntry(TensorEntry):
     optimizer_shard: bool = Field(True, description="False exempts it from --optimizer-shard.")
 
 
-class Step(FileSection):
+class StepEntry(FileSection):
     """An operator, which has a `type`, or a use of a `block`."""
 
     name: Name = Field(description="Also the name of its output. Further outputs are name:1, name:2 and so on.")
@@ -55,17 +55,17 @@ def _as_entry(value: Any) -> Any:
     return {"rule": value} if isinstance(value, str) else value
 
 
-class Scope(FileSection):
+class ScopeEntry(FileSection):
     parameters: dict[Name, ParameterEntry] = Field({}, description="Weights and buffers, by name.")
-    ops: list[Step] = Field(description="Operators and uses of blocks, in any order.")
+    ops: list[StepEntry] = Field(description="Operators and uses of blocks, in any order.")
 
 
-class Block(Scope):
+class BlockEntry(ScopeEntry):
     inputs: Names = Field([], description="The block's own names for the tensors passed to it.")
     outputs: Names = Field(description="Its results. In a repeated block they are the next copy's first inputs.")
 
 
-class GraphFile(Scope):
+class GraphFile(ScopeEntry):
     """A computation graph for autoshard."""
 
     format_version: Literal[1] = 1
@@ -76,7 +76,7 @@ class GraphFile(Scope):
         {}, description="Operator types of your own, such as Scale: '... d, d -> ... d'."
     )
     inputs: dict[Name, TensorEntry] = Field({}, description="The data of one step, by name.")
-    blocks: dict[Name, Block] = Field({}, description="Groups of parameters and operators that `ops` can repeat.")
+    blocks: dict[Name, BlockEntry] = Field({}, description="Groups of parameters and operators that `ops` can repeat.")
     loss: Name | None = Field(None, description="What training differentiates; the first output if absent.")
     outputs: Names = Field([], description="The results; the tensors that nothing consumes if absent.")
     notes: list[str] = Field([], description="Assumptions to show in the plan's summary.")

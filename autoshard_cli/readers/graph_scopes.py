@@ -17,7 +17,7 @@ from autoshard_cli.readers import limits
 from autoshard_cli.readers.complaints import Steps
 from autoshard_cli.readers.document import Document
 from autoshard_cli.readers.expressions import evaluate_number, evaluate_size
-from autoshard_cli.readers.graph_format import Block, GraphFile, ParameterEntry, Step, TensorEntry
+from autoshard_cli.readers.graph_format import BlockEntry, GraphFile, ParameterEntry, StepEntry, TensorEntry
 from autoshard_cli.readers.ordering import dependency_order, describe_cycle
 from autoshard_cli.readers.strategies import parse_strategy
 
@@ -41,7 +41,7 @@ class Source:
 
 @dataclass(slots=True)
 class CheckedStep:
-    step: Step
+    step: StepEntry
     at: Steps
     where: Where
     broken: bool = False  # its fault is reported, so it and what depends on it are passed over
@@ -78,7 +78,7 @@ class ScopeChecker:
     declared: Mapping[str, Definition]
     float_dtype: str | None  # from --dtype; it replaces every float type that a tensor states
 
-    def check(self, scope: GraphFile | Block, at: Steps) -> CheckedScope:
+    def check(self, scope: GraphFile | BlockEntry, at: Steps) -> CheckedScope:
         owners: dict[str, int | None] = {}
         sources: dict[str, Source | None] = {}
 
@@ -91,7 +91,7 @@ class ScopeChecker:
             owners[name] = position
             return True
 
-        for index, name in enumerate(scope.inputs if isinstance(scope, Block) else ()):
+        for index, name in enumerate(scope.inputs if isinstance(scope, BlockEntry) else ()):
             claim(name, None, *at, "inputs", index)
         inputs = scope.inputs if isinstance(scope, GraphFile) else {}
         for section, entries in (("inputs", inputs), ("parameters", scope.parameters)):
@@ -154,7 +154,7 @@ class ScopeChecker:
         names = tuple(size if isinstance(size, str) and size in self.dims else None for size in sizes)
         return names if any(names) else ()
 
-    def _step(self, step: Step, at: Steps) -> CheckedStep:
+    def _step(self, step: StepEntry, at: Steps) -> CheckedStep:
         checked = CheckedStep(step, at, partial(self.document.where, *at))
         subject = f"operator {step.name!r}"
         if (step.type is None) == (step.block is None):

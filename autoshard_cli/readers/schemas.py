@@ -27,8 +27,8 @@ def graph_schema() -> dict[str, Any]:
     schema["properties"]["dtype"]["examples"] = list(FLOAT_WIDTHS)
     for section in ("TensorEntry", "ParameterEntry"):
         sections[section]["properties"]["dtype"]["examples"] = list(WIDTHS)
-    sections["Step"]["properties"]["type"]["examples"] = sorted(each.name for each in BUILT_IN.values())
-    sections["Step"]["oneOf"] = [{"required": ["type"]}, {"required": ["block"]}]
+    sections["StepEntry"]["properties"]["type"]["examples"] = sorted(each.name for each in BUILT_IN.values())
+    sections["StepEntry"]["oneOf"] = [{"required": ["type"]}, {"required": ["block"]}]
     return schema
 
 

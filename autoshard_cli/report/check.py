@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from autoshard_cli.figures import change, duration, size
 from autoshard_cli.plan.schema import Plan
 from autoshard_cli.report.background import fits
-from autoshard_cli.report.diff import Difference, compare, difference_sections, extent
+from autoshard_cli.report.diff import Difference, compare
+from autoshard_cli.report.diff_tables import difference_sections, extent
 from autoshard_cli.report.document import Cell, Report, ReportTable, Section, Toned
 
 

@@ -1,7 +1,7 @@
 """What changed between two plans. Nothing here depends on whose groups a plan shows."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import isclose, prod
 from typing import Any, TypeVar
@@ -9,11 +9,10 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from autoshard_cli import figures
-from autoshard_cli.figures import counted, duration, size
+from autoshard_cli.figures import counted, size
 from autoshard_cli.plan.schema import Plan, PlannedOp, PlannedParameter, Step
 from autoshard_cli.report import phrases
-from autoshard_cli.report.document import Cell, Facts, Report, ReportTable, Section, Toned
-from autoshard_cli.report.folding import fold, folded_name, place, tensor_places
+from autoshard_cli.report.folding import fold
 from autoshard_cli.report.phrases import collective, cuts, label, remarks
 from autoshard_cli.report.topology_changes import topology_facts
 
@@ -21,7 +20,6 @@ Item = TypeVar("Item", bound=BaseModel)
 
 _ROUNDING = 1e-9
 _LABELS = {"layers": "layers by chunk"}
-_FIRST = ("framework", "layout")
 # Estimates are compared as costs; the rest tells how a plan was found, or depends on --rank.
 _NOT_DECISIONS = {
     "candidates", "forward_seconds", "backward_seconds", "saved_bytes", "memory_bytes", "seconds", "group", "rank_list",
@@ -54,7 +52,7 @@ class Difference:
 def compare(old: Plan, new: Plan) -> Difference:
     found = {
         "overview": [*_choice_changes(old, new), *_changes(*topology_facts(old, new))],
-        "cost": [each for each in _changes(_costs(old), _costs(new)) if not _close(each.old, each.new)],
+        "cost": [each for each in _changes(_costs(old), _costs(new)) if not is_close(each.old, each.new)],
         "strategies": _record_changes(old.ops, new.ops, _op_text),
         "parameters": _record_changes(old.parameters, new.parameters, _parameter_text),
         "communication": list(_step_changes(old, new)),
@@ -70,7 +68,7 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
     return [Change(name, old.get(name), new.get(name)) for name in {**new, **old} if old.get(name) != new.get(name)]
 
 
-def _close(old: float | None, new: float | None) -> bool:
+def is_close(old: float | None, new: float | None) -> bool:
     return isclose(old or 0, new or 0, rel_tol=_ROUNDING)
 
 
@@ -185,69 +183,3 @@ def _step_changes(old: Plan, new: Plan) -> Iterator[Change]:
                 pair for pair in zip(*sides, strict=True) if _decisions(pair[0]) != _decisions(pair[1])
             )
             yield Change(op, *_texts(first, second, _step_text))
-
-
-def difference_sections(difference: Difference, old: Plan, new: Plan) -> list[Section]:
-    op_places = {op.name: place(op) for plan in (old, new) for op in plan.ops}
-    tables = {
-        "Overview": _table(
-            "", [*difference.overview, *(Change(f"option {c.name}", c.old, c.new) for c in difference.options)], {}
-        ),
-        "Cost": ReportTable(["Figure", ">Old", ">New", ">Change"], list(map(_cost_row, difference.cost))),
-        "Strategies": _table("Operator", difference.strategies, op_places),
-        "Parameters": _table("Parameter", difference.parameters, tensor_places(old) | tensor_places(new)),
-        "Communication": _table("Operator", difference.communication, op_places),
-    }
-    return [Section(title, [table]) for title, table in tables.items() if table.rows]
-
-
-def difference_report(difference: Difference, old: Plan, new: Plan) -> Report:
-    if not difference.differ:
-        return [Section(f"Plans for {new.model.name}", [Toned("The plans are the same.", "good")])]
-    facts = [
-        *((each.name.capitalize(), f"{each.old} -> {each.new}") for each in difference.overview if each.name in _FIRST),
-        ("Step time", _movement(old.cost.step_seconds, new.cost.step_seconds, duration)),
-        ("Memory", _movement(old.cost.memory_bytes, new.cost.memory_bytes, size)),
-        ("Changed", extent(difference)),
-    ]
-    return [Section(f"Plans for {new.model.name} differ", [Facts(facts)]), *difference_sections(difference, old, new)]
-
-
-def extent(difference: Difference) -> str:
-    parts = [change.name for change in difference.overview]
-    if difference.strategies:
-        parts.append(counted(len(difference.strategies), "strategy", "strategies"))
-    if difference.parameters:
-        parts.append(counted(len(difference.parameters), "parameter"))
-    if difference.communication:
-        parts.append(f"communication of {counted(len(difference.communication), 'operator')}")
-    if difference.cost:
-        parts.append("cost")
-    return ", ".join(parts)
-
-
-def _movement(old: float, new: float, show: Callable[[float], str]) -> str:
-    return f"{show(new)}, unchanged" if _close(old, new) else f"{show(old)} -> {show(new)} {figures.change(old, new)}"
-
-
-def _table(heading: str, changes: Sequence[Change], places: Mapping[str, Hashable]) -> ReportTable:
-    rows = [
-        [
-            folded_name([each.name for each in group]),
-            *("none" if side is None else str(side) for side in (group[0].old, group[0].new)),
-        ]
-        for group in fold(changes, lambda change: (places.get(change.name, change.name), change.old, change.new))
-    ]
-    return ReportTable([heading, "Old", "New"], rows)
-
-
-def _cost_row(change: Change) -> list[Cell]:
-    old, new = change.old or 0, change.new or 0
-    show = size if change.name.startswith("memory") else "{:,.0f}".format if change.name == "objective" else duration
-    name = {"step_seconds": "step time", "memory_bytes": "peak memory"}.get(change.name, label(change.name))
-    return [
-        name.replace(".", ": "),
-        show(old),
-        show(new),
-        Toned(figures.change(old, new) or "new", "good" if new < old else "warning"),
-    ]

@@ -138,13 +138,13 @@ def label(kind: str) -> str:
     return kind.replace("_", " ")
 
 
-def cuts(op: PlannedOp) -> str:
+def cuts(op: PlannedOp, uncut: str = "none") -> str:
     """`batch/4 heads/2`."""
     counts: dict[str | None, tuple[str | None, int]] = {}
     for factor, name, count in zip(op.factors, axis_names(op), op.device_matrix, strict=False):
         if count > 1 and factor:
             counts[factor] = (name, count * counts.get(factor, (name, 1))[1])
-    return " ".join(f"{name}/{count}" for name, count in counts.values()) or "none"
+    return " ".join(f"{name}/{count}" for name, count in counts.values()) or uncut
 
 
 def remarks(ops: Sequence[PlannedOp]) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from autoshard_cli import figures
 from autoshard_cli.cluster.topology import Device, Level
-from autoshard_cli.ops.catalogue import Row
+from autoshard_cli.ops.catalogue import CatalogueRow
 from autoshard_cli.ops.registry import Definition
 from autoshard_cli.readers.topology_file import DEFAULT_PRESET, Preset
 from autoshard_cli.report.document import Facts, Report, ReportTable, Section, Toned
@@ -18,7 +18,7 @@ NOTATION = Toned(
 )
 
 
-def operators_report(rows: Sequence[Row]) -> Report:
+def operators_report(rows: Sequence[CatalogueRow]) -> Report:
     hint = "`autoshard ops NAME` shows a type's attributes and more of its rules."
     sections = [Section(figures.counted(len(rows), "operator type"), [NOTATION, Toned(hint, "faint")])]
     for family in fold(rows, lambda row: row.family):
@@ -27,7 +27,7 @@ def operators_report(rows: Sequence[Row]) -> Report:
     return sections
 
 
-def operator_report(definition: Definition, rows: Sequence[Row]) -> Report:
+def operator_report(definition: Definition, rows: Sequence[CatalogueRow]) -> Report:
     attributes = [
         [spelling, kind.wanted] for spelling, kind in zip(rows[0].attrs, definition.kinds.values(), strict=True)
     ]

@@ -14,7 +14,7 @@ _EFFICIENT = 0.8
 
 
 @dataclass(frozen=True)
-class Point:
+class ScalingPoint:
     """What the table needs of one plan, so that the plans themselves need not be kept."""
 
     devices: int
@@ -36,7 +36,7 @@ class Point:
     fastest: bool = False
 
     @classmethod
-    def of(cls, plan: Plan) -> "Point":
+    def of(cls, plan: Plan) -> "ScalingPoint":
         names = ("step_seconds", "memory_bytes", "tokens_per_second", "samples_per_second", "mfu", "gap")
         costs = {name: getattr(plan.cost, name) for name in names}
         costs |= {"target": plan.target, "budget": plan.budget}
@@ -44,7 +44,7 @@ class Point:
         return cls(plan.devices, fits(plan), None, plan.hardware.topology, named_schedule(plan), recipe, **costs)
 
 
-def with_efficiency(points: Sequence[Point]) -> list[Point]:
+def with_efficiency(points: Sequence[ScalingPoint]) -> list[ScalingPoint]:
     work = {point.devices: point.devices * point.step_seconds for point in points if point.fits and point.step_seconds}
     if not work:
         return list(points)
@@ -53,7 +53,7 @@ def with_efficiency(points: Sequence[Point]) -> list[Point]:
     return [replace(p, efficiency=work[min(work)] / work[p.devices]) if p.devices in work else p for p in marked]
 
 
-def scaling_report(name: str, points: Sequence[Point], notes: Sequence[str] = ()) -> Report:
+def scaling_report(name: str, points: Sequence[ScalingPoint], notes: Sequence[str] = ()) -> Report:
     fitting = [point for point in points if point.fits]
     facts: list[tuple[str, str | Toned]] = [
         ("Fewest that fit", f"{fitting[0].devices:,}, of the counts tried" if fitting else Toned("none", "bad"))
@@ -82,7 +82,7 @@ def scaling_report(name: str, points: Sequence[Point], notes: Sequence[str] = ()
     ]
 
 
-def _row(point: Point) -> list[Cell]:
+def _row(point: ScalingPoint) -> list[Cell]:
     if point.schedule is None:
         verdict, least = ("does not fit", size(point.memory_bytes)) if point.memory_bytes else ("no plan", "")
         return [f"{point.devices:,}", "", Toned(verdict, "bad"), "", least, *[""] * 4]
@@ -100,7 +100,7 @@ def _row(point: Point) -> list[Cell]:
     ]
 
 
-def _budget_row(point: Point, budget: Budget) -> list[Cell]:
+def _budget_row(point: ScalingPoint, budget: Budget) -> list[Cell]:
     marks = [name for name, holds in (("cheapest", point.cheapest), ("fastest", point.fastest)) if holds]
     counts = [
         "" if each is None else figures.rough_count(each) for each in (budget.days, budget.device_hours, budget.cost)

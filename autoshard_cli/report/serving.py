@@ -24,7 +24,7 @@ def serving_report(result: Serving) -> Report:
     ]
     if len(result.layouts) > 1:
         fitting = f"{len(result.layouts):,} of {counted(result.layouts_searched, 'layout')} fit"
-        some = f"; the first {_MOST_LAYOUTS} are shown" * (len(result.layouts) > _MOST_LAYOUTS)
+        some = f"; the first {_MOST_LAYOUTS} are shown" if len(result.layouts) > _MOST_LAYOUTS else ""
         table = _table(result, result.layouts[:_MOST_LAYOUTS])
         sections.append(Section("Layouts", [f"{fitting}. Each is at its best concurrency{some}.", table]))
     return sections
@@ -42,7 +42,7 @@ def _answer(result: Serving) -> list[tuple[str, str | Toned]]:
     if result.misses:
         rows.append(("No", Toned(f"nothing meets the targets. In the nearest, {'; '.join(result.misses)}", "bad")))
     replicas = f"{counted(result.replicas, 'replica')} of {counted(result.devices // result.replicas, 'device')}"
-    ranks = f", with attention on {result.attention_dp} data-parallel ranks" * (result.attention_dp > 1)
+    ranks = f", with attention on {result.attention_dp} data-parallel ranks" if result.attention_dp > 1 else ""
     room = "" if result.max_concurrency is None else f"; the cache holds {result.max_concurrency:,}"
     tokens = f"{result.input_tokens:,} tokens in and {result.output_tokens:,} out"
     limit = f" of {size(result.memory_limit_bytes)}" if result.memory_limit_bytes else ""

@@ -7,7 +7,7 @@ import numpy as np
 from autoshard_cli.cost.kernels import Size
 from autoshard_cli.serving.engine import STEP_TOKENS
 from autoshard_cli.serving.layouts import ServingLayout
-from autoshard_cli.serving.step import Step, StepTime
+from autoshard_cli.serving.step import EngineStep, StepTime
 from autoshard_cli.serving.work import StageWork
 from autoshard_cli.sharding.layout import Floats
 
@@ -38,8 +38,8 @@ def steady_state(
     mean_decoding = decoding * requests / (in_lane * ranks * batches)
     mean_prompt = np.maximum(requests * inputs / (mixed_rounds * batches), prompt_tokens) / ranks
 
-    plain = Step(decoding, None, mean_decoding, inputs, outputs)
-    mixed = Step(decoding, prompt_tokens, mean_decoding + mean_prompt, inputs, outputs)
+    plain = EngineStep(decoding, None, mean_decoding, inputs, outputs)
+    mixed = EngineStep(decoding, prompt_tokens, mean_decoding + mean_prompt, inputs, outputs)
     plain_seconds, mixed_seconds = (_round(time, work, layout.pp, batches, step) for step in (plain, mixed))
     # Requests end in bunches, so a prompt waits for some others. The rest slow its later tokens down.
     ahead = engine.queued_share * (in_lane - 1)
@@ -52,7 +52,7 @@ def steady_state(
     return Latency(ttft + queued, tpot, running + queued)
 
 
-def _round(time: StepTime, work: StageWork, stages: int, batches: Floats, step: Step) -> Floats:
+def _round(time: StepTime, work: StageWork, stages: int, batches: Floats, step: EngineStep) -> Floats:
     """Every batch passes every stage."""
     engine, counts = time.engine, work.model.stage_parts(stages)
     seconds = counts @ time.parts(work, step)

@@ -12,7 +12,7 @@ MOST_REQUESTS = 1024  # that one scheduler is given
 RUNTIME_SHARE = 0.02  # of the memory limit: collectives' buffers and captured graphs
 
 
-class Engine(Strict):
+class EngineConstants(Strict):
     """The defaults are where the fit starts."""
 
     launch_share: float = 0.7  # of a lone kernel's time to start, when a captured graph replays it
@@ -26,5 +26,5 @@ class Engine(Strict):
 
 
 @cache
-def fitted_engine() -> Engine:
-    return read_document(CONSTANTS_FILE, Engine)
+def fitted_engine() -> EngineConstants:
+    return read_document(CONSTANTS_FILE, EngineConstants)

@@ -12,7 +12,7 @@ from autoshard_cli.serving.work import StageWork
 _STREAMS = 3  # tensors of the model's width that outlive a kernel: the residual, the embeddings and a branch's input
 
 
-class Held(NamedTuple):
+class ServedBytes(NamedTuple):
     """Bytes on one device."""
 
     weights: int
@@ -33,13 +33,13 @@ class StageMemory:
         self._logits = 2 * model.architecture.vocab * WIDTHS["float32"]  # and their probabilities, of a request
         self._runtime = 0.0 if isinf(limit) else RUNTIME_SHARE * limit
 
-    def _by_stage(self, requests: int) -> list[Held]:
+    def _by_stage(self, requests: int) -> list[ServedBytes]:
         """Activations are freed before logits are made."""
         working = self._runtime + max(self._activations, min(requests, MOST_REQUESTS) * self._logits)
         pairs = zip(self._weights.tolist(), self._request.tolist(), strict=True)
-        return [Held(round(weights), round(requests * request), round(working)) for weights, request in pairs]
+        return [ServedBytes(round(weights), round(requests * request), round(working)) for weights, request in pairs]
 
-    def held(self, requests: int) -> Held:
+    def held(self, requests: int) -> ServedBytes:
         """On the fullest device, when each data-parallel rank has so many requests at their full length."""
         return max(self._by_stage(requests), key=sum)
 

@@ -9,7 +9,7 @@ from autoshard_cli.cluster.topology import Topology
 from autoshard_cli.cost.kernels import Kernels, Size
 from autoshard_cli.cost.links import Links, Price
 from autoshard_cli.ops.dtypes import WIDTHS
-from autoshard_cli.serving.engine import Engine
+from autoshard_cli.serving.engine import EngineConstants
 from autoshard_cli.serving.work import Lookback, PartWork, Product, StageWork
 from autoshard_cli.sharding.layout import Floats, Matrix
 
@@ -20,7 +20,7 @@ _SCAN_EFFICIENCY = 0.1  # of the matrix units' rate: a chunked scan is many smal
 _SAMPLING_PASSES = 4  # over the logits, in float32
 
 
-class Step(NamedTuple):
+class EngineStep(NamedTuple):
     """On the busiest data-parallel rank."""
 
     decoding: Floats  # requests that get one token
@@ -31,7 +31,7 @@ class Step(NamedTuple):
 
 
 class StepTime:
-    def __init__(self, topology: Topology, engine: Engine) -> None:
+    def __init__(self, topology: Topology, engine: EngineConstants) -> None:
         tuning, sustained = topology.tuning, topology.tuning.matmul_efficiency
         self.engine = engine
         self.kernels = Kernels(
@@ -45,7 +45,7 @@ class StepTime:
         self._links = Links(replace(topology, tuning=replace(tuning, collective_seconds=0)))
         self._has_float8 = "float8" in topology.device.flops
 
-    def parts(self, work: StageWork, step: Step) -> Floats:
+    def parts(self, work: StageWork, step: EngineStep) -> Floats:
         """[part, case]"""
         tokens = step.decoding if step.prompt_tokens is None else step.decoding + step.prompt_tokens
         seconds = [self._part(work, part, step, tokens) for part in work.parts[:-1]]
@@ -65,7 +65,7 @@ class StepTime:
         price = self._links.price(matrix, np.array([axes]), copies)
         return price._replace(latency=price.latency * self.engine.latency_share)
 
-    def _part(self, work: StageWork, part: PartWork, step: Step, tokens: Floats) -> Floats:
+    def _part(self, work: StageWork, part: PartWork, step: EngineStep, tokens: Floats) -> Floats:
         kernels = self.kernels
         moved = tokens * part.moved_bytes + 2 * step.decoding * part.state_bytes
         seconds: Floats = part.small_kernels * kernels.tuning.kernel_seconds + moved / kernels.bandwidth
@@ -102,7 +102,7 @@ class StepTime:
             read = np.minimum(read + spread, product.experts)
         return cast + self.kernels.expert_product(np.maximum(rows, read), read, *shape)
 
-    def _attention(self, lookback: Lookback, step: Step, dtype: str) -> Floats:
+    def _attention(self, lookback: Lookback, step: EngineStep, dtype: str) -> Floats:
         inputs, length = step.input_tokens, step.input_tokens + step.output_tokens
         keys = (_keys_seen(lookback, length) - _keys_seen(lookback, inputs)) / step.output_tokens
         seconds = self.kernels.decode_attention(step.decoding, keys, lookback.key_bytes, lookback.key_flops)

@@ -14,7 +14,7 @@ from autoshard_cli.verify.cropping import with_stand_ins, without_fixed_sizes
 from autoshard_cli.verify.executable import Executable, count
 from autoshard_cli.verify.reductions import finest_axes, with_axes, with_passes
 from autoshard_cli.verify.repeats import distinct_layers
-from autoshard_cli.verify.twin import Sizes, every_cut
+from autoshard_cli.verify.twin import TiedSizes, every_cut
 
 _PRODUCTS_PER_ELEMENT = 200  # that take as long as holding and comparing one element
 _WORKING_COPIES = 10  # of the largest array, while its operator is differentiated and compared
@@ -43,7 +43,7 @@ class _Sizing(NamedTuple):
     limit: float  # elements
     smallest_slice: int = 1
     longest_fixed: int | None = None  # longer sizes shrink even though attributes depend on them
-    large: float = inf  # as in `Sizes.twin`
+    large: float = inf  # as in `TiedSizes.twin`
 
 
 def choose_trial(graph: Graph, executable: Executable, budget: TrialBudget) -> Trial:
@@ -147,11 +147,11 @@ def _twins(trial: Trial, sizings: list[_Sizing]) -> Iterator[tuple[Graph, float,
     """For each sizing that can be met: the twin, its limit, and its cropped operators."""
 
     @cache
-    def analysed(longest_fixed: int | None) -> tuple[Sizes, set[str]]:
+    def analysed(longest_fixed: int | None) -> tuple[TiedSizes, set[str]]:
         if longest_fixed is None:
-            return Sizes(trial.graph), set()
+            return TiedSizes(trial.graph), set()
         freed, cropped = without_fixed_sizes(trial.graph, trial.executable, longest_fixed)
-        return (Sizes(freed), cropped) if cropped else analysed(None)
+        return (TiedSizes(freed), cropped) if cropped else analysed(None)
 
     for sizing in sizings:
         sizes, cropped = analysed(sizing.longest_fixed)

@@ -66,7 +66,7 @@ def _along(pairs: tuple[tuple[WorkerAxis, int], ...], dim: int) -> int:
 Transfers = tuple[Transfer, ...]
 
 
-class Input(NamedTuple):
+class Operand(NamedTuple):
     transfers: Transfers
     layout: WorkerLayout  # after them
 
@@ -85,7 +85,7 @@ class Instruction(NamedTuple):
     stage: int
     constant: bool
     factors: tuple[Axes, ...]  # what cuts each factor, major first
-    inputs: tuple[Input, ...]
+    inputs: tuple[Operand, ...]
     exchanges: tuple[Transfers, ...]
     outputs: tuple[Output, ...]
 

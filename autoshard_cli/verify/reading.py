@@ -11,9 +11,9 @@ from autoshard_cli.verify.executable import (
     Axes,
     Cuts,
     Executable,
-    Input,
     Instruction,
     Leaf,
+    Operand,
     Output,
     Transfer,
     Transfers,
@@ -105,7 +105,7 @@ class _Walk:
             if self._stated(use, planned) != _layout(dims, on_devices):
                 raise reader.fault(f"the map {use.map} of {use.tensor!r} is not what the operator's factors give")
             layout = _layout(dims, factors, self.passes if use.tensor in self.summed else ())
-            inputs.append(Input(self._feed(op, slot, layout, planned.constant), layout))
+            inputs.append(Operand(self._feed(op, slot, layout, planned.constant), layout))
         exchanges = tuple(self._exchange(op, index, batch) for index in range(len(rule.exchanges)))
         for exchange, transfers in zip(rule.exchanges, exchanges, strict=True):
             if exchange.kind == "RealDiv" and not planned.constant:  # exact here, whichever axes are shortened later

@@ -45,7 +45,7 @@ def every_cut(graph: Graph, executable: Executable) -> Iterator[tuple[str, Cuts]
             latest[name] = states[-1][1]
 
 
-class Sizes:
+class TiedSizes:
     """Which of a graph's sizes must change together."""
 
     def __init__(self, graph: Graph) -> None:

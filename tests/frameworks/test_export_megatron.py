@@ -15,7 +15,7 @@ import pytest
 
 from autoshard_cli import api
 from autoshard_cli.cli.main import run
-from autoshard_cli.frameworks.megatron.model_limits import stack_of
+from autoshard_cli.frameworks.megatron.model_limits import megatron_model
 from tests.export.megatron_flags import config_file, export, sourced
 from tests.families import TEXT_CONFIGS
 
@@ -65,7 +65,7 @@ def job(text, build):
 def buildable(folder):
     for config in TEXT_CONFIGS:
         config = config | USUAL.get(config["model_type"], {})
-        if not isinstance(stack_of(api.load(config_file(folder, config), dims={"seq": 16})), str):
+        if not isinstance(megatron_model(api.load(config_file(folder, config), dims={"seq": 16})), str):
             yield config
 
 

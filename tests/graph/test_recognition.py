@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from autoshard_cli.frameworks.megatron.model import MegatronModel
 from autoshard_cli.frameworks.megatron.model_flags import model_flags
-from autoshard_cli.frameworks.megatron.stack import MegatronModel
 from autoshard_cli.graph.architecture import (
     UNSTATED_ROPE,
     Attention,

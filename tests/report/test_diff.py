@@ -1,6 +1,7 @@
 import pytest
 
-from autoshard_cli.report.diff import compare, difference_report
+from autoshard_cli.report.diff import compare
+from autoshard_cli.report.diff_tables import difference_report
 from autoshard_cli.report.terminal import render_terminal
 
 CHANGES = {

@@ -6,15 +6,14 @@ from typing import Any
 from autoshard_cli.frameworks.base import Workload
 from autoshard_cli.frameworks.deepspeed.engine import PERSISTENT, sizes_of
 from autoshard_cli.frameworks.trainer import lora_config, recomputed_every, training_arguments
+from autoshard_cli.ops.dtypes import SHORT_NAMES
 from autoshard_cli.plan.schema import Configuration, Plan
-
-_TYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
 def deepspeed_config(workload: Workload, plan: Plan) -> str:
     configuration, graph = plan.configuration, workload.graph
     assert configuration and configuration.microbatch and configuration.switches.grad_dtype
-    gradient_type = _TYPES[configuration.switches.grad_dtype]
+    gradient_type = SHORT_NAMES[configuration.switches.grad_dtype]
     config = {
         "train_batch_size": configuration.microbatch * configuration.microbatches * plan.devices,
         "train_micro_batch_size_per_gpu": configuration.microbatch,

@@ -7,7 +7,7 @@ from autoshard_cli.frameworks.jax.layers import layer_positions, saved_results
 from autoshard_cli.frameworks.jax.maxtext import maxtext_settings
 from autoshard_cli.frameworks.jax.reduction import loss_reduction
 from autoshard_cli.frameworks.jax.shards import may_stay_whole, shard_dimension
-from autoshard_cli.frameworks.source import Call, call, copied, merged_imports, render
+from autoshard_cli.frameworks.source import CallSource, call, copied, merged_imports, render
 from autoshard_cli.graph.model import Graph, Op
 from autoshard_cli.ops.registry import Family
 from autoshard_cli.plan.schema import Plan, PlannedOp, PlannedParameter
@@ -41,7 +41,7 @@ def jax_module(workload: Workload, plan: Plan, most_axes: int) -> str:
     grid = Grid("jax", graph, plan, most_axes)
     names = grid.names
 
-    def spec(cuts: Cuts) -> Call:
+    def spec(cuts: Cuts) -> CallSource:
         named = [tuple(names[axis] for axis in axes) for axes in cuts]
         return call("P", *(each[0] if len(each) == 1 else each or None for each in named))
 

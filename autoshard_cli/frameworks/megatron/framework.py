@@ -13,8 +13,8 @@ from autoshard_cli.frameworks.base import Framework, Workload
 from autoshard_cli.frameworks.megatron.cluster import Cluster
 from autoshard_cli.frameworks.megatron.layout_limits import cluster_needs, configuration_needs, recipe_needs
 from autoshard_cli.frameworks.megatron.memory import KernelChoices, MegatronMemory
-from autoshard_cli.frameworks.megatron.model_limits import departures, stack_of
-from autoshard_cli.frameworks.megatron.stack import MegatronModel
+from autoshard_cli.frameworks.megatron.model import MegatronModel
+from autoshard_cli.frameworks.megatron.model_limits import departures, megatron_model
 from autoshard_cli.ops.registry import Family
 from autoshard_cli.ops.rule import Role
 from autoshard_cli.plan.options import Switches
@@ -35,11 +35,11 @@ class Megatron(Framework):
     ) -> Iterator[Diagnostic]:
         yield from super().objections(workload, configuration, plan)
         yield from _to_the_model(workload)
-        stack, recipe = stack_of(workload.model), configuration.recipe
-        if isinstance(stack, MegatronModel):
-            needs = [*recipe_needs(stack, recipe)] if recipe else []
-            needs += configuration_needs(stack, configuration)
-            needs += cluster_needs(stack, configuration, Cluster.of(workload))
+        megatron, recipe = megatron_model(workload.model), configuration.recipe
+        if isinstance(megatron, MegatronModel):
+            needs = [*recipe_needs(megatron, recipe)] if recipe else []
+            needs += configuration_needs(megatron, configuration)
+            needs += cluster_needs(megatron, configuration, Cluster.of(workload))
             yield from (Diagnostic(f"Megatron-LM needs {need}") for need in needs)
 
     def default_switches(self, workload: Workload) -> Switches:
@@ -87,9 +87,9 @@ FRAMEWORK = Megatron()
 
 
 def _admitted(workload: Workload) -> MegatronModel:
-    stack = stack_of(workload.model)
-    assert isinstance(stack, MegatronModel)
-    return stack
+    megatron = megatron_model(workload.model)
+    assert isinstance(megatron, MegatronModel)
+    return megatron
 
 
 @lru_cache(maxsize=8)
@@ -98,7 +98,7 @@ def _to_the_model(workload: Workload) -> list[Diagnostic]:
     graph, problems = workload.model, [*features.untrue_gradients(FRAMEWORK, workload)]
     if not workload.training:
         problems.append(FRAMEWORK.cannot("a plan for inference", "Its flags launch training: leave out --phase."))
-    if isinstance(reason := stack_of(graph), str):
+    if isinstance(reason := megatron_model(graph), str):
         return [*problems, Diagnostic(reason, "Plan with --target auto, which picks a framework that runs it.")]
     used = (name for at, op in enumerate(graph.ops) if at not in graph.constant_ops for name in op.inputs)
     if frozen := next((name for name in used if name in graph.parameters and not graph.parameters[name].trainable), ""):
@@ -109,7 +109,13 @@ def _to_the_model(workload: Workload) -> list[Diagnostic]:
 @lru_cache(maxsize=8)
 def _overlaps_safely(workload: Workload) -> bool:
     """Transformer Engine overlaps `tp` with the plain attention and MLP, in 16 bits or fewer, over one NVSwitch."""
-    stack, cluster, recipe = stack_of(workload.model), Cluster.of(workload), workload.options.recipe
-    if isinstance(stack, str) or stack.latent or stack.delta_net or stack.is_hybrid or workload.precision == "fp32":
+    megatron, cluster, recipe = megatron_model(workload.model), Cluster.of(workload), workload.options.recipe
+    if (
+        isinstance(megatron, str)
+        or megatron.latent
+        or megatron.delta_net
+        or megatron.is_hybrid
+        or workload.precision == "fp32"
+    ):
         return False
     return cluster.has_multicast and (not recipe or (bool(recipe.sp) and cluster.is_within_a_node(recipe.tp)))

@@ -3,18 +3,18 @@
 from itertools import accumulate, pairwise
 
 from autoshard_cli.frameworks.megatron.cluster import Cluster
+from autoshard_cli.frameworks.megatron.model import MegatronModel
 from autoshard_cli.frameworks.megatron.model_flags import Flags
-from autoshard_cli.frameworks.megatron.stack import MegatronModel
 from autoshard_cli.graph.architecture import Attention, Experts, GatedDeltaNet, LatentAttention, Layer, Mamba2, Mlp
+from autoshard_cli.ops.dtypes import SHORT_NAMES
 from autoshard_cli.plan.options import Recipe
 from autoshard_cli.plan.schema import Configuration
 
 _SYMBOLS = {Mamba2: "M", GatedDeltaNet: "G", Attention: "*", LatentAttention: "+", Mlp: "-", Experts: "E"}
-_TYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
 def parallel_flags(
-    stack: MegatronModel, recipe: Recipe, configuration: Configuration, cluster: Cluster, batch: int
+    megatron: MegatronModel, recipe: Recipe, configuration: Configuration, cluster: Cluster, batch: int
 ) -> Flags:
     switches, recompute = configuration.switches, configuration.recompute
     return {
@@ -22,11 +22,11 @@ def parallel_flags(
         "--sequence-parallel": recipe.tp > 1 and bool(recipe.sp),
         "--tp-comm-overlap": recipe.tp > 1 and switches.tp_overlap,
         "--pipeline-model-parallel-size": recipe.pp,
-        **_pipeline_flags(stack, configuration),
+        **_pipeline_flags(megatron, configuration),
         "--context-parallel-size": recipe.cp,
         "--cp-comm-type": recipe.cp > 1 and ("a2a" if configuration.context == "heads" else "p2p"),
         "--expert-model-parallel-size": recipe.ep,
-        **(_expert_flags(recipe, configuration, cluster) if stack.experts else {}),
+        **(_expert_flags(recipe, configuration, cluster) if megatron.experts else {}),
         "--micro-batch-size": batch // configuration.microbatches // recipe.dp,
         "--global-batch-size": batch,
         **_replica_flags(recipe, configuration),
@@ -66,12 +66,12 @@ def environment(recipe: Recipe, configuration: Configuration, cluster: Cluster) 
     return found
 
 
-def _pipeline_flags(stack: MegatronModel, configuration: Configuration) -> Flags:
-    layers, predictions = stack.model.layers, stack.model.prediction_layers
+def _pipeline_flags(megatron: MegatronModel, configuration: Configuration) -> Flags:
+    layers, predictions = megatron.model.layers, megatron.model.prediction_layers
     # Prediction layers stay with the loss, whether or not the plan counts them among the last chunk's.
     ends = [min(end, len(layers)) for end in accumulate(configuration.layers[:-1])] + [len(layers)]
     chunks = [layers[start:end] for start, end in pairwise([0, *ends])]
-    if stack.is_hybrid:
+    if megatron.is_hybrid:
         pattern = "|".join("".join(map(_symbol, chunk)) for chunk in chunks)
         return {"--hybrid-layer-pattern": pattern + ("/" + "".join(map(_symbol, predictions)) if predictions else "")}
     if len({len(chunk) for chunk in chunks}) == 1:
@@ -107,7 +107,7 @@ def _replica_flags(recipe: Recipe, configuration: Configuration) -> Flags:
     }
     if zero < 2:
         return flags
-    gradients = _TYPES[configuration.switches.grad_dtype or "float32"]
+    gradients = SHORT_NAMES[configuration.switches.grad_dtype or "float32"]
     return flags | {
         "--use-megatron-fsdp": True,
         "--data-parallel-sharding-strategy": "optim_grads" if zero == 2 else "optim_grads_params",

@@ -6,8 +6,8 @@ from functools import lru_cache
 from math import isclose
 from typing import Any
 
+from autoshard_cli.frameworks.megatron.model import MegatronModel
 from autoshard_cli.frameworks.megatron.rotary import rotary_obstacle
-from autoshard_cli.frameworks.megatron.stack import MegatronModel
 from autoshard_cli.graph.architecture import (
     UNSTATED_ROPE,
     Architecture,
@@ -68,7 +68,7 @@ ACTIVATION_FLAGS = {  # by activation, and whether it is gated
 
 
 @lru_cache(maxsize=4)
-def stack_of(graph: Graph) -> MegatronModel | str:
+def megatron_model(graph: Graph) -> MegatronModel | str:
     """The model that Megatron-LM would build for this graph, or why it cannot."""
     model = recognise(graph)
     if isinstance(model, str):
@@ -76,36 +76,36 @@ def stack_of(graph: Graph) -> MegatronModel | str:
     tokens = max((graph.tensors[name].shape for name in graph.inputs if graph.consumers[name]), key=len)
     attention = next((op for op in graph.ops if op.type == "Attention"), None)
     seq = graph.tensors[attention.inputs[0]].shape[2] if attention else tokens[-1]
-    stack = MegatronModel(model, seq, fused_attention=bool(attention or graph.architecture))
-    if missing := list(dict.fromkeys(_obstacles(stack))):
+    megatron = MegatronModel(model, seq, fused_attention=bool(attention or graph.architecture))
+    if missing := list(dict.fromkeys(_obstacles(megatron))):
         return f"Megatron-LM cannot build {'; '.join(missing)}"
-    return stack
+    return megatron
 
 
-def _obstacles(stack: MegatronModel) -> Iterator[str]:
-    model, experts = stack.model, stack.experts
-    mixers = [layer.mixer for layer in stack.layers if layer.mixer]
-    parts: list[Any] = [model, model.norm, *dict.fromkeys(stack.layers), *dict.fromkeys(mixers), *stack.mlps]
+def _obstacles(megatron: MegatronModel) -> Iterator[str]:
+    model, experts = megatron.model, megatron.experts
+    mixers = [layer.mixer for layer in megatron.layers if layer.mixer]
+    parts: list[Any] = [model, model.norm, *dict.fromkeys(megatron.layers), *dict.fromkeys(mixers), *megatron.mlps]
     if experts:
         parts += [experts, experts.router]
     for part in parts:
         yield from _unexpressed(part)
-    yield from _differences(stack)
-    if obstacle := rotary_obstacle(stack):
+    yield from _differences(megatron)
+    if obstacle := rotary_obstacle(megatron):
         yield obstacle
-    if attention := stack.attention:
+    if attention := megatron.attention:
         if attention.qk_norm == "projection":
             yield "a norm over all the heads of queries and keys"
         if attention.scale is not None and not isclose(attention.scale, attention.head_dim**-0.5):
             yield f"attention scores scaled by {attention.scale:g}"
-    yield from _mlp_obstacles(stack)
+    yield from _mlp_obstacles(megatron)
     if experts:
         yield from _router_obstacles(experts)
-    if any(layer != model.layers[-1] for layer in model.prediction_layers) and not stack.is_hybrid:
+    if any(layer != model.layers[-1] for layer in model.prediction_layers) and not megatron.is_hybrid:
         yield "prediction layers that differ from the last layer"
-    if stack.mamba and stack.mamba.conv_width != 4:
-        yield f"Mamba-2 with a convolution {stack.mamba.conv_width} wide"
-    if stack.mamba and model.norm.epsilon != 1e-5:
+    if megatron.mamba and megatron.mamba.conv_width != 4:
+        yield f"Mamba-2 with a convolution {megatron.mamba.conv_width} wide"
+    if megatron.mamba and model.norm.epsilon != 1e-5:
         yield f"Mamba-2 with an epsilon of {model.norm.epsilon:g}"
 
 
@@ -114,38 +114,38 @@ def _unexpressed(part: Any) -> Iterator[str]:
         yield _FEATURES.get(field, f"{type(part).__name__}.{field} = {value}")
 
 
-def _differences(stack: MegatronModel) -> Iterator[str]:
+def _differences(megatron: MegatronModel) -> Iterator[str]:
     """One set of flags describes all the layers of a kind."""
     kinds: dict[str, Sized] = {
-        "attention": {replace(each, window=None, rope=None) for each in stack.every(Attention)}
-        | {*stack.every(LatentAttention)},
-        "attention windows": stack.windows,
-        "linear mixers": {*stack.every(GatedDeltaNet), *stack.every(Mamba2)},
-        "dense MLPs": {*stack.every(Mlp)},
-        "experts": {*stack.every(Experts)},
-        "dropout": {layer.dropout for layer in stack.layers},
-        "activations": {(mlp.activation, mlp.gated, mlp.clamp) for mlp in stack.mlps},
+        "attention": {replace(each, window=None, rope=None) for each in megatron.every(Attention)}
+        | {*megatron.every(LatentAttention)},
+        "attention windows": megatron.windows,
+        "linear mixers": {*megatron.every(GatedDeltaNet), *megatron.every(Mamba2)},
+        "dense MLPs": {*megatron.every(Mlp)},
+        "experts": {*megatron.every(Experts)},
+        "dropout": {layer.dropout for layer in megatron.layers},
+        "activations": {(mlp.activation, mlp.gated, mlp.clamp) for mlp in megatron.mlps},
     }
     for name, found in kinds.items():
         if len(found) > 1:
             yield f"layers that differ in their {name}"
-    if stack.is_hybrid and any(layer.mixer and layer.mlp for layer in stack.layers):
+    if megatron.is_hybrid and any(layer.mixer and layer.mlp for layer in megatron.layers):
         yield "layers of one branch among layers of two"
 
 
-def _mlp_obstacles(stack: MegatronModel) -> Iterator[str]:
-    for mlp in stack.mlps[:1]:
+def _mlp_obstacles(megatron: MegatronModel) -> Iterator[str]:
+    for mlp in megatron.mlps[:1]:
         if (mlp.activation, mlp.gated) not in ACTIVATION_FLAGS and not mlp.clamp:
             yield f"an MLP with {mlp.activation} and {'a' if mlp.gated else 'no'} gate"
-        if stack.delta_net and mlp.activation != "silu":
+        if megatron.delta_net and mlp.activation != "silu":
             yield f"gated DeltaNet beside an MLP with {mlp.activation}"
-    biases = {mlp.bias for mlp in stack.mlps}
-    if stack.attention:
-        biases |= {stack.attention.output_bias} | ({stack.attention.qkv_bias} if stack.has_biases else set())
-    if stack.latent or stack.delta_net or stack.mamba or (stack.experts and stack.experts.shared):
+    biases = {mlp.bias for mlp in megatron.mlps}
+    if megatron.attention:
+        biases |= {megatron.attention.output_bias} | ({megatron.attention.qkv_bias} if megatron.has_biases else set())
+    if megatron.latent or megatron.delta_net or megatron.mamba or (megatron.experts and megatron.experts.shared):
         biases.add(False)
-    if stack.experts:
-        biases.add(stack.experts.router.bias)
+    if megatron.experts:
+        biases.add(megatron.experts.router.bias)
     if len(biases) > 1:
         yield "biases on some projections only, other than those of queries, keys and values"
 
@@ -160,20 +160,20 @@ def _router_obstacles(experts: Experts) -> Iterator[str]:
         yield "a selection bias on a softmax router"
     if router.scales_input and not is_single:
         yield "shares that scale the inputs of several experts"
-    if router.top_groups < router.groups and experts.top_k < router.top_groups:
+    if router.limits_groups and experts.top_k < router.top_groups:
         yield f"a choice of {experts.top_k} experts from {router.top_groups} groups"
 
 
-def departures(stack: MegatronModel) -> list[str]:
+def departures(megatron: MegatronModel) -> list[str]:
     """Where Megatron-LM's arithmetic is not the model's, though its parameters and costs are."""
-    model, experts, notes = stack.model, stack.experts, []
-    if UNSTATED_ROPE in stack.ropes:
+    model, experts, notes = megatron.model, megatron.experts, []
+    if UNSTATED_ROPE in megatron.ropes:
         notes.append("The file does not hold the rotary base: add --rotary-base and any scaling.")
     if model.embedding_dropout != model.layers[0].dropout:
         notes.append("Megatron-LM applies the layers' dropout to the embedding too.")
-    if stack.mlps and stack.mlps[0].activation == "gelu_tanh" and (experts or not stack.has_biases):
+    if megatron.mlps and megatron.mlps[0].activation == "gelu_tanh" and (experts or not megatron.has_biases):
         notes.append("Megatron-LM computes the exact GELU here, which is within 0.001 of the model's tanh form.")
-    if experts and experts.router.top_groups < experts.router.groups:
+    if experts and experts.router.limits_groups:
         best = experts.top_k // experts.router.top_groups
         if best != (asked := experts.router.group_score_top):
             notes.append(f"Megatron-LM scores a group of experts by its best {best}, not its best {asked}.")

@@ -5,27 +5,27 @@ from itertools import groupby
 
 from autoshard_cli.frameworks.megatron.cluster import Cluster
 from autoshard_cli.frameworks.megatron.layout_flags import environment, parallel_flags, precision_flags
+from autoshard_cli.frameworks.megatron.model import MegatronModel
 from autoshard_cli.frameworks.megatron.model_flags import Flags, model_flags
 from autoshard_cli.frameworks.megatron.model_limits import departures
-from autoshard_cli.frameworks.megatron.stack import MegatronModel
 from autoshard_cli.frameworks.source import render
 from autoshard_cli.plan.schema import Plan
 
 
-def launch_script(stack: MegatronModel, cluster: Cluster, batch: int, plan: Plan) -> str:
+def launch_script(megatron: MegatronModel, cluster: Cluster, batch: int, plan: Plan) -> str:
     configuration = plan.configuration
     assert configuration and configuration.recipe
     recipe = configuration.recipe
-    vocab = plan.model.padded.get("vocabulary", stack.model.vocab)
+    vocab = plan.model.padded.get("vocabulary", megatron.model.vocab)
     return render(
         "megatron.sh.jinja",
         plan,
         recipe=recipe,
-        script="pretrain_hybrid.py" if stack.is_hybrid else "pretrain_gpt.py",
+        script="pretrain_hybrid.py" if megatron.is_hybrid else "pretrain_gpt.py",
         environment=environment(recipe, configuration, cluster),
-        notes=departures(stack),
-        parallel=spelled(parallel_flags(stack, recipe, configuration, cluster, batch)),
-        model=spelled(model_flags(stack, vocab) | precision_flags(configuration)),
+        notes=departures(megatron),
+        parallel=spelled(parallel_flags(megatron, recipe, configuration, cluster, batch)),
+        model=spelled(model_flags(megatron, vocab) | precision_flags(configuration)),
     )
 
 

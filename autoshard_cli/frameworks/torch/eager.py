@@ -29,7 +29,7 @@ _WEIGHTING_BYTES = 2**28  # transformers weights the experts' outputs in pieces 
 _DELTA_CHUNK = 64
 
 
-class Block(NamedTuple):
+class BlockBytes(NamedTuple):
     """Bytes for one microbatch."""
 
     saved: float = 0.0  # from its forward pass until its backward pass
@@ -83,18 +83,18 @@ class Activations:
         }
         return sum(width for _, width in kinds) * self.samples * self.sequence**2
 
-    def layer(self, layer: Layer, trained: bool = True, adapted: float = 0.0) -> list[Block]:
+    def layer(self, layer: Layer, trained: bool = True, adapted: float = 0.0) -> list[BlockBytes]:
         """In the order of forward. A frozen product keeps no input, unless it is among the `adapted` share."""
         inputs = 1.0 if trained else adapted
         norm = self.norm(self.own_tokens * self.model.hidden, trained)
-        dropout = [Block(self.hidden / self.width)] if layer.dropout else []
-        blocks: list[Block] = []
+        dropout = [BlockBytes(self.hidden / self.width)] if layer.dropout else []
+        blocks: list[BlockBytes] = []
         for branch in (layer.mixer, layer.mlp):
             if branch is None:
                 continue
             if layer.norms in ("before", "both"):
                 is_shared = layer.parallel and blocks and self.model.norm.kind == "layer"  # both keep one input
-                blocks.append(Block() if is_shared else norm)
+                blocks.append(BlockBytes() if is_shared else norm)
             if isinstance(branch, Experts):
                 blocks += self._experts(branch, inputs)
             elif isinstance(branch, Mlp):
@@ -113,33 +113,35 @@ class Activations:
         kept = recomputed_layers * tower.hidden + (tower.layers - recomputed_layers) * layer
         return self.samples * tower.images * tower.patches * kept * self.width
 
-    def norm(self, elements: float, trained: bool = True) -> Block:
+    def norm(self, elements: float, trained: bool = True) -> BlockBytes:
         """An RMS norm is written out in float32, and keeps its input and, for the gain, its normalised result."""
         if self.compiled or self.model.norm.kind == "layer":
-            return Block(elements * self.width, 2 * elements * self.width)
+            return BlockBytes(elements * self.width, 2 * elements * self.width)
         is_wide = self.model.norm.zero_centered or self.model.text_model_type in _WIDE_NORMS
         normalised = trained * (_FLOAT if is_wide else self.width)
-        return Block(elements * (_FLOAT + normalised), elements * (4 * _FLOAT - normalised))
+        return BlockBytes(elements * (_FLOAT + normalised), elements * (4 * _FLOAT - normalised))
 
-    def head(self, trained: bool = True) -> Block:
+    def head(self, trained: bool = True) -> BlockBytes:
         """The product that makes the logits. Its working memory is their gradient and its input's."""
         gradient = 0 if self.fused_loss else self.logits * self.width
-        return Block(self._block_input * (trained and not self.fused_loss), gradient + self._block_input)
+        return BlockBytes(self._block_input * (trained and not self.fused_loss), gradient + self._block_input)
 
-    def loss(self) -> Block:
+    def loss(self) -> BlockBytes:
         """For a fused loss, without the gradient of the head's weight, which it makes in forward."""
         logits, capped = self.logits, bool(self.model.logit_softcap) * self.width
         if self.model.head != "language":
-            return Block()
+            return BlockBytes()
         if self.fused_loss:
             rows = min(LOSS_ROWS, self.tokens)
-            return Block(self._block_input, self._block_input + logits * rows / self.tokens * (2 * self.width + _FLOAT))
+            return BlockBytes(
+                self._block_input, self._block_input + logits * rows / self.tokens * (2 * self.width + _FLOAT)
+            )
         if self.own_loss:
             # It keeps the logits' gradient. Forward, where the logits and their copy are there too, is the fuller.
-            return Block(logits * (self.width + capped), logits * (self.width + _FLOAT * (self.width < _FLOAT)))
+            return BlockBytes(logits * (self.width + capped), logits * (self.width + _FLOAT * (self.width < _FLOAT)))
         # The log-probabilities are kept. Backward adds their gradient and the logits'. BERT's stay in the logits' type.
         width = _FLOAT if getattr(self.model.layers[0].mixer, "causal", True) else self.width
-        return Block(logits * (width + capped), 2 * logits * width)
+        return BlockBytes(logits * (width + capped), 2 * logits * width)
 
     @property
     def logits(self) -> float:
@@ -154,16 +156,16 @@ class Activations:
             or (reach is not None and reach <= self.sequence)
         )
 
-    def _mixer(self, mixer: Mixer, trained: bool, inputs: float) -> Block:
+    def _mixer(self, mixer: Mixer, trained: bool, inputs: float) -> BlockBytes:
         if isinstance(mixer, Attention):
             block = self._attention(mixer, trained, inputs)
         elif isinstance(mixer, LatentAttention):
             block = self._latent_attention(mixer, trained, inputs)
         else:
             block = self._scan(mixer)
-        return Block(block.saved + self._block_input * (inputs > 0), block.working)
+        return BlockBytes(block.saved + self._block_input * (inputs > 0), block.working)
 
-    def _attention(self, mixer: Attention, trained: bool, inputs: float) -> Block:
+    def _attention(self, mixer: Attention, trained: bool, inputs: float) -> BlockBytes:
         queries, keys = (self.tokens * heads * mixer.head_dim / self.tp for heads in (mixer.heads, mixer.kv_heads))
         is_masked = self._is_masked(mixer)
         # Given a mask, transformers repeats the keys and values for each query head.
@@ -175,29 +177,29 @@ class Activations:
         is_joined = mixer.rope is not None and (mixer.rope.fraction < 1 or bool(mixer.fused_qkv))
         elements += queries * (inputs > 0) * (self.cp > 1 or (is_joined and not is_unfused(self.model, mixer)))
         elements += 2 * queries * mixer.output_gate
-        norms = self.norm(queries + keys, trained) if mixer.qk_norm else Block()
+        norms = self.norm(queries + keys, trained) if mixer.qk_norm else BlockBytes()
         scores = self._scores(mixer)
         working = max(scores.working + (2 * queries + 2 * repeated) * self.width, norms.working - elements * self.width)
-        return Block(elements * self.width + norms.saved + scores.saved, working)
+        return BlockBytes(elements * self.width + norms.saved + scores.saved, working)
 
-    def _latent_attention(self, mixer: LatentAttention, trained: bool, inputs: float) -> Block:
+    def _latent_attention(self, mixer: LatentAttention, trained: bool, inputs: float) -> BlockBytes:
         heads, narrow = self.tokens * mixer.heads / self.tp, self.tokens * ((mixer.q_rank or 0) + mixer.kv_rank)
         queries, values = heads * (mixer.nope_dim + mixer.rope_dim), heads * mixer.value_dim
         # The values are a view of the projection that also made the keys.
         elements = 2 * queries + heads * mixer.nope_dim + 2 * values + narrow * (inputs > 0)
         saved = elements * self.width + self.norm(narrow, trained).saved + self._scores(mixer).saved
-        return Block(saved, 2 * (queries + values) * self.width)
+        return BlockBytes(saved, 2 * (queries + values) * self.width)
 
-    def _scores(self, mixer: Attention | LatentAttention) -> Block:
+    def _scores(self, mixer: Attention | LatentAttention) -> BlockBytes:
         square, heads = self.samples * self.sequence**2, mixer.heads / (self.tp * self.cp)
         if isinstance(mixer, Attention) and mixer.sinks:
-            return Block(square * heads * self.width, 2 * square * heads * self.width)
+            return BlockBytes(square * heads * self.width, 2 * square * heads * self.width)
         if is_unfused(self.model, mixer):
             # The capped scores, the softmax in float32, and that again in the values' type.
-            return Block(square * heads * (2 * self.width + _FLOAT), square * heads * (2 * _FLOAT - self.width))
-        return Block(square * self.width * self._is_masked(mixer) + self.samples * self.sequence * heads * _FLOAT)
+            return BlockBytes(square * heads * (2 * self.width + _FLOAT), square * heads * (2 * _FLOAT - self.width))
+        return BlockBytes(square * self.width * self._is_masked(mixer) + self.samples * self.sequence * heads * _FLOAT)
 
-    def _scan(self, mixer: GatedDeltaNet | Mamba2) -> Block:
+    def _scan(self, mixer: GatedDeltaNet | Mamba2) -> BlockBytes:
         """transformers' own chunked code, in float32. The optional fused kernels keep less."""
         if isinstance(mixer, GatedDeltaNet):
             inner = mixer.value_heads * mixer.value_dim
@@ -207,7 +209,7 @@ class Activations:
             inner = mixer.heads * mixer.head_dim
             wide = 11 * inner + 4 * mixer.heads * (mixer.chunk + mixer.state_dim)
             narrow = 4 * inner + 4 * mixer.groups * mixer.state_dim
-        return Block(self.tokens * (wide * _FLOAT + narrow * self.width), 4 * self.tokens * inner * _FLOAT)
+        return BlockBytes(self.tokens * (wide * _FLOAT + narrow * self.width), 4 * self.tokens * inner * _FLOAT)
 
     def _inner_copies(self, mlp: Mlp, inputs: float) -> float:
         """Tensors of an MLP's width that are kept."""
@@ -218,13 +220,13 @@ class Activations:
             copies += 3
         return copies + (inputs >= 1)
 
-    def _mlp(self, mlp: Mlp, inputs: float) -> Block:
+    def _mlp(self, mlp: Mlp, inputs: float) -> BlockBytes:
         inner = self.tokens * mlp.width / self.tp * self.width
         saved = inner * self._inner_copies(mlp, inputs) + self._block_input * (inputs >= 1)
         # Three gradients of that width meet at the gate, by when the last product has let go of its input.
-        return Block(saved, inner * ((3 if mlp.gated else 2) - (inputs >= 1)) + self._block_input * (self.tp > 1))
+        return BlockBytes(saved, inner * ((3 if mlp.gated else 2) - (inputs >= 1)) + self._block_input * (self.tp > 1))
 
-    def _experts(self, experts: Experts, inputs: float) -> list[Block]:
+    def _experts(self, experts: Experts, inputs: float) -> list[BlockBytes]:
         """With every expert equally loaded. Each choice of an expert is a row."""
         # Llama 4 runs every expert on every token.
         rows = self.own_tokens * (experts.count if experts.router.scales_input else experts.top_k)
@@ -236,12 +238,12 @@ class Activations:
         # The sorted rows, the experts' results, and those in the tokens' order.
         saved = (2 + is_trained) * ends + inner * self._inner_copies(experts.expert, inputs)
         weighting = ends + 2 * min(ends / self.width * _FLOAT, _WEIGHTING_BYTES)
-        blocks = [Block(router), Block(saved, max(weighting, 2 * inner - 2 * ends), is_experts=True)]
+        blocks = [BlockBytes(router), BlockBytes(saved, max(weighting, 2 * inner - 2 * ends), is_experts=True)]
         if experts.shared:
             shared = self._mlp(experts.shared, inputs)
             is_own_input = self.sequence_parallel or not is_trained
             saved = shared.saved - self.hidden * (not is_own_input) + self.hidden * experts.shared_gate
-            blocks.insert(0 if experts.shared_gate else 2, Block(saved, shared.working))
+            blocks.insert(0 if experts.shared_gate else 2, BlockBytes(saved, shared.working))
         return blocks
 
 

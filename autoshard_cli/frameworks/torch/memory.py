@@ -9,7 +9,7 @@ from typing import NamedTuple
 from autoshard_cli.cost.optimizer import QUANTISED_MOMENTS_BYTES
 from autoshard_cli.frameworks.torch.backward_walk import BackwardWalk, Fsdp, Held
 from autoshard_cli.frameworks.torch.chunks import Chunk, LayerSort, backward_passes, chunks_of
-from autoshard_cli.frameworks.torch.eager import Activations, Block
+from autoshard_cli.frameworks.torch.eager import Activations, BlockBytes
 from autoshard_cli.frameworks.torch.run import RunSettings
 from autoshard_cli.frameworks.torch.units import LayerKind, Parts, Unit, unit_of
 from autoshard_cli.graph.architecture import Architecture
@@ -36,7 +36,7 @@ def optimizer_of(run: RunSettings) -> OptimizerBytes:
 class LayerBytes(NamedTuple):
     unit: Unit
     experts: Unit
-    blocks: tuple[Block, ...]
+    blocks: tuple[BlockBytes, ...]
     saved: float  # by all of its blocks
     is_recomputed: bool
 
@@ -148,7 +148,7 @@ class NativeMemory:
         return self.activations.hidden if layer.is_recomputed and layer.blocks else layer.saved
 
     @cached_property
-    def _end(self) -> tuple[Block, Block, Block]:
+    def _end(self) -> tuple[BlockBytes, BlockBytes, BlockBytes]:
         """The last norm, the head and the loss."""
         activations, head = self.activations, self.head if self.head.gathered else self.root
         norm = activations.norm(activations.own_tokens * self.model.hidden, self.root.trained > 0)
@@ -236,7 +236,7 @@ class NativeMemory:
         walk.activations -= norm.saved
 
     def _experts_backward(
-        self, walk: BackwardWalk, layer: LayerBytes, block: Block, beside: float, ahead: float
+        self, walk: BackwardWalk, layer: LayerBytes, block: BlockBytes, beside: float, ahead: float
     ) -> None:
         unit = layer.experts
         gathered, arriving = walk.gathered(unit), walk.prefetched(unit)

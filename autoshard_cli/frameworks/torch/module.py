@@ -6,7 +6,7 @@ from typing import Any
 
 from autoshard_cli.errors import Diagnostic, InputError, locate
 from autoshard_cli.frameworks.grid import Cuts, Grid, pairs_of
-from autoshard_cli.frameworks.source import Call, call, copied, merged_imports, render, table_keys
+from autoshard_cli.frameworks.source import CallSource, call, copied, merged_imports, render, table_keys
 from autoshard_cli.frameworks.torch.attributes import attributes
 from autoshard_cli.frameworks.torch.operator_runtime.records import Axes, MeshMove
 from autoshard_cli.graph.model import Graph, Op
@@ -69,7 +69,7 @@ class _Module:
 
     def text(self) -> str:
         graph, grid = self.graph, self.grid
-        forms: dict[str, tuple[int, Call]] = {}
+        forms: dict[str, tuple[int, CallSource]] = {}
         operators = []
         for position, (op, segment) in enumerate(zip(graph.ops, self._segments(), strict=True)):
             form = self._form(position, op)
@@ -128,7 +128,7 @@ class _Module:
             found.append(number if op.recomputed else 0)
         return found
 
-    def _placements(self, cuts: Cuts) -> tuple[Call, ...]:
+    def _placements(self, cuts: Cuts) -> tuple[CallSource, ...]:
         """DTensor cuts from the left axis to the right. An axis that goes out of turn is strided."""
         found = [call("Replicate")] * len(self.grid.sizes)
         for dim, axes in enumerate(cuts):
@@ -137,7 +137,7 @@ class _Module:
                 found[axis] = call("_StridedShard", dim, split_factor=stride) if stride > 1 else call("Shard", dim)
         return tuple(found)
 
-    def _parameter(self, parameter: PlannedParameter) -> Call:
+    def _parameter(self, parameter: PlannedParameter) -> CallSource:
         gather = self.grid.gathers.get(parameter.name)
         move = gather and self.grid.move(gather)
         return call(
@@ -149,12 +149,12 @@ class _Module:
             gather_once=gather and gather.when == "step",
         )
 
-    def _input(self, name: str) -> Call:
+    def _input(self, name: str) -> CallSource:
         tensor = self.graph.tensors[name]
         cuts = pairs_of(self.grid.arriving(name))
         return call("Input", tensor.shape, tensor.dtype, cuts, unused=not self.graph.consumers[name])
 
-    def _form(self, position: int, op: Op) -> Call:
+    def _form(self, position: int, op: Op) -> CallSource:
         """All about an operator but its names, so that the layers of a model share their forms."""
         planned, rule, grid = self.plan.ops[position], op.rule, self.grid
         axes = [grid.factor_axes(planned, factor.name) for factor in rule.factors]
@@ -205,5 +205,5 @@ class _Module:
         return found
 
 
-def _moves(moves: Sequence[MeshMove]) -> tuple[Call, ...]:
+def _moves(moves: Sequence[MeshMove]) -> tuple[CallSource, ...]:
     return tuple(call("MeshMove", m.kind, axes=m.axes, concat=m.concat, split=m.split, again=m.again) for m in moves)

@@ -8,7 +8,7 @@ from autoshard_cli.cost.channels import Costs
 from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.model import Edge, Policy
 from autoshard_cli.frameworks.torch.backward_walk import BackwardWalk
-from autoshard_cli.frameworks.torch.eager import Activations, Block
+from autoshard_cli.frameworks.torch.eager import Activations, BlockBytes
 from autoshard_cli.frameworks.torch.memory import LayerBytes, NativeMemory, OptimizerBytes
 from autoshard_cli.frameworks.torch.operator_memory import LeastMemory
 from autoshard_cli.frameworks.torch.run import RunSettings
@@ -34,29 +34,29 @@ class TitanActivations(Activations):
     def masks(self, recomputed: bool) -> float:
         return 0.0
 
-    def norm(self, elements: float, trained: bool = True) -> Block:
-        return Block(elements * self.width, 2 * elements * self.width)
+    def norm(self, elements: float, trained: bool = True) -> BlockBytes:
+        return BlockBytes(elements * self.width, 2 * elements * self.width)
 
-    def head(self, trained: bool = True) -> Block:
-        return Block() if self.fused_loss else super().head(trained)
+    def head(self, trained: bool = True) -> BlockBytes:
+        return BlockBytes() if self.fused_loss else super().head(trained)
 
-    def loss(self) -> Block:
+    def loss(self) -> BlockBytes:
         """The log-probabilities in float32, their gradient and the logits'. Cut by `tp`, it needs two more."""
         copies = 1 + (self.tp > 1) if self.compiled else 3 + 2 * (self.tp > 1)
         if not self.fused_loss:
             saved = self.logits * (self.width if self.compiled else _FLOAT)
-            return Block(saved, self.logits * copies * _FLOAT - saved)
+            return BlockBytes(saved, self.logits * copies * _FLOAT - saved)
         # The head's input is copied into chunks, and its gradient is put together in float32.
         chunk = self.logits / loss_chunks(self.sequence // self.cp) * (self.width + copies * _FLOAT)
-        return Block(self._block_input, chunk + self._block_input * (1 + _FLOAT / self.width))
+        return BlockBytes(self._block_input, chunk + self._block_input * (1 + _FLOAT / self.width))
 
-    def _attention(self, mixer: Attention, trained: bool, inputs: float) -> Block:
+    def _attention(self, mixer: Attention, trained: bool, inputs: float) -> BlockBytes:
         queries, keys = (self.tokens * heads * mixer.head_dim / self.tp for heads in (mixer.heads, mixer.kv_heads))
         # Under `cp` the keys and values of the whole sequence are kept. Sinks scale the output into a second tensor.
         elements = (2 + mixer.sinks) * queries + 2 * keys * self.cp + (queries + keys) * bool(mixer.qk_norm)
         return self._flex(mixer, elements, 2 * queries + 2 * keys * self.cp)
 
-    def _latent_attention(self, mixer: LatentAttention, trained: bool, inputs: float) -> Block:
+    def _latent_attention(self, mixer: LatentAttention, trained: bool, inputs: float) -> BlockBytes:
         heads, narrow = self.tokens * mixer.heads / self.tp, self.tokens * ((mixer.q_rank or 0) + mixer.kv_rank)
         queries, values = heads * (mixer.nope_dim + mixer.rope_dim), heads * mixer.value_dim
         # Unless they have been gathered, the values are a view of the projection that also made the keys.
@@ -64,19 +64,19 @@ class TitanActivations(Activations):
         elements = queries + keys_and_values + values + 2 * narrow
         return self._flex(mixer, elements, (queries + values) * (1 + self.cp))
 
-    def _flex(self, mixer: Attention | LatentAttention, saved: float, gradients: float) -> Block:
-        return Block(saved * self.width + self.tokens * mixer.heads / self.tp * _FLOAT, gradients * self.width)
+    def _flex(self, mixer: Attention | LatentAttention, saved: float, gradients: float) -> BlockBytes:
+        return BlockBytes(saved * self.width + self.tokens * mixer.heads / self.tp * _FLOAT, gradients * self.width)
 
-    def _experts(self, experts: Experts, inputs: float) -> list[Block]:
+    def _experts(self, experts: Experts, inputs: float) -> list[BlockBytes]:
         """With every expert equally loaded. Each choice of an expert is a row."""
         rows = self.own_tokens * experts.top_k
         ends, inner = (rows * size * self.width for size in (self.model.hidden, experts.expert.width))
         # The router reads a float32 copy of its input, and the experts' results are weighted in float32.
         wide = _FLOAT / self.width
-        router = Block(self.hidden * wide + self.own_tokens * experts.count * _FLOAT)
+        router = BlockBytes(self.hidden * wide + self.own_tokens * experts.count * _FLOAT)
         results = ends * (1 if self.compiled else wide)
         saved = ends + inner * self._inner_copies(experts.expert, inputs) + results
-        routed = Block(saved, max(3 * results, 2 * inner - ends), is_experts=True)
+        routed = BlockBytes(saved, max(3 * results, 2 * inner - ends), is_experts=True)
         return [router, routed, *([self._mlp(experts.shared, inputs)] if experts.shared else [])]
 
 
@@ -106,15 +106,15 @@ class TitanMemory(NativeMemory):
         shards = sums["gathered"] / (unit.gathered / unit.shards + experts.gathered / experts.shards)
         place = next((at for at, block in enumerate(layer.blocks) if block.is_experts), 0)
         blocks = [
-            Block(block.saved, block.working + experts.gradient * ((at < place) - 1 / 3))
+            BlockBytes(block.saved, block.working + experts.gradient * ((at < place) - 1 / 3))
             for at, block in enumerate(layer.blocks)
         ]
         # The experts' own backward starts with its activations, and ends with its gradient.
-        blocks[place : place + 1] = [Block(0.0, experts.gradient * 2 / 3), *blocks[place : place + 1]]
+        blocks[place : place + 1] = [BlockBytes(0.0, experts.gradient * 2 / 3), *blocks[place : place + 1]]
         return layer._replace(unit=unit._replace(**sums, shards=shards), experts=Unit(), blocks=tuple(blocks))
 
     @cached_property
-    def _end(self) -> tuple[Block, Block, Block]:
+    def _end(self) -> tuple[BlockBytes, BlockBytes, BlockBytes]:
         activations, head = self.activations, self.head if self.head.gathered else self.root
         norm = activations.norm(activations.own_tokens * self.model.hidden)
         return norm, activations.head(head.trained > 0), activations.loss()

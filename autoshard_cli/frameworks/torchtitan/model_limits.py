@@ -13,7 +13,6 @@ from autoshard_cli.graph.architecture import (
     Experts,
     LatentAttention,
     Mlp,
-    Router,
     unusual_fields,
 )
 from autoshard_cli.graph.model import Graph
@@ -154,9 +153,5 @@ def _of_experts(experts: Experts, family: TitanFamily) -> Iterator[str]:
         yield from _departures("its shared expert", experts.shared)
     free = "scoring", "normalized", "scale", "selection_bias", "groups", "top_groups", "group_score_top", "aux_loss"
     yield from _departures("its router", router, *free, bias=family.expert_bias)
-    if limits_groups(router) and router.group_score_top != 2:
+    if router.limits_groups and router.group_score_top != 2:
         yield "its router scores a group of experts by the best one, and torchtitan by the best two"
-
-
-def limits_groups(router: Router) -> bool:
-    return router.top_groups < router.groups

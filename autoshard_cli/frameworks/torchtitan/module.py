@@ -1,6 +1,6 @@
 """A plan as a Python module that torchtitan loads as its configuration."""
 
-from math import log, sqrt
+from math import log
 from typing import Any
 
 from autoshard_cli.frameworks.base import Workload
@@ -8,9 +8,10 @@ from autoshard_cli.frameworks.source import copied, literal, merged_imports, ren
 from autoshard_cli.frameworks.torch.run import RunSettings
 from autoshard_cli.frameworks.torchtitan.adapters import titan_targets
 from autoshard_cli.frameworks.torchtitan.memory import loss_chunks
-from autoshard_cli.frameworks.torchtitan.model_limits import TitanModel, limits_groups
+from autoshard_cli.frameworks.torchtitan.model_limits import TitanModel
 from autoshard_cli.frameworks.trainer import machines
 from autoshard_cli.graph.architecture import Attention, Experts
+from autoshard_cli.models.rope import score_gain
 from autoshard_cli.plan.schema import Plan
 
 _BIAS_STEP = 1e-3  # by which a router's selection bias moves in a step; torchtitan's default
@@ -82,7 +83,6 @@ def _attention(titan: TitanModel) -> dict[str, Any]:
     if isinstance(attention, Attention):
         return {"n_heads": attention.heads, "n_kv_heads": attention.kv_heads, "head_dim": attention.head_dim}
     # torchtitan scales the scores by (1 + 0.1 * mscale * log(factor)) ** 2.
-    amplitude = sqrt(attention.scale * sqrt(attention.nope_dim + attention.rope_dim)) if attention.scale else 1.0
     stretch = log(attention.rope.scaling.get("factor", 1))
     return {
         "n_heads": attention.heads,
@@ -91,7 +91,7 @@ def _attention(titan: TitanModel) -> dict[str, Any]:
         "qk_nope_head_dim": attention.nope_dim,
         "qk_rope_head_dim": attention.rope_dim,
         "v_head_dim": attention.value_dim,
-        "mscale": round((amplitude - 1) / (0.1 * stretch), 9) if stretch else 0.0,
+        "mscale": round((score_gain(attention) - 1) / (0.1 * stretch), 9) if stretch else 0.0,
     }
 
 
@@ -132,7 +132,7 @@ def _router(experts: Experts) -> dict[str, Any]:
         "score_func": router.scoring,
         "route_norm": router.normalized,
         "route_scale": router.scale,
-        **(groups if limits_groups(router) else {}),
+        **(groups if router.limits_groups else {}),
     }
 
 

@@ -148,7 +148,7 @@ def _op_box(copies: list[PlannedOp], steps: list[Step], views: Views) -> Box:
     varies = " (other layers differ)" if any(each.strategy != op.strategy for each in copies) else ""
     traffic = [step for step in steps if step.role in ("mirror", "optimizer") and step.group]
     chips = {step.kind: views.of_step(step) for step in traffic}
-    return Box("op", name, f"{op.type}, {cuts(op)}{varies}", views.of_output(op), list(chips.items()))
+    return Box("op", name, f"{op.type}, {cuts(op, 'not cut')}{varies}", views.of_output(op), list(chips.items()))
 
 
 def _route(links: list[tuple[int, int]], kinds: list[str]) -> tuple[list[tuple[str, bool]], int]:

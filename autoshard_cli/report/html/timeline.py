@@ -74,7 +74,8 @@ def draw_timeline(plan: Plan) -> Timeline:
     strips = [Strip("The whole step", strokes, _ticks(step))]
     if steady:
         strips.append(Strip("Its start, enlarged", _strokes(start, WIDTH / middle), _ticks(middle)))
-    caption = f"{counted(schedule.microbatches, 'microbatch', 'microbatches')}."
+    shades = ", in alternating shades" if schedule.microbatches > 1 else ""
+    caption = f"{counted(schedule.microbatches, 'microbatch', 'microbatches')}{shades}."
     if bubble := cost.time.get("bubble"):
         caption += (
             f" Gaps are idle: the bubble, in which the slowest stage waits, is {percent(bubble / step)} of the step."

@@ -9,12 +9,12 @@ import numpy as np
 from autoshard_cli.api.serving import read_serving_options, search_serving
 from autoshard_cli.readers.model import read_model
 from autoshard_cli.serving.batching import steady_state
-from autoshard_cli.serving.engine import Engine
+from autoshard_cli.serving.engine import EngineConstants
 from autoshard_cli.serving.step import StepTime
 from tests.benchmarks.fitting.runs import DATA
 
 FLAGS = ("topology", "devices", "recipe", "quantize", "input_tokens", "output_tokens", "concurrency")
-START = Engine().model_dump()
+START = EngineConstants().model_dump()
 PRIOR = 0.5  # the spread of a constant's logarithm around its start
 SPREADS = 0.1, 0.5  # of the logarithm of a time per token, and of a time to the first token
 INDEPENDENT_RUNS = 60  # runs of one model share most of their error, so together they count as so many
@@ -73,7 +73,7 @@ def fit(some, rounds=8):
     """Gauss-Newton on the constants' logarithms, with a loss that outliers cannot lead, and a pull to the start."""
 
     def engine(point):
-        return Engine(**{name: START[name] * float(np.exp(x)) for name, x in zip(START, point, strict=True)})
+        return EngineConstants(**{name: START[name] * float(np.exp(x)) for name, x in zip(START, point, strict=True)})
 
     def residuals(point):
         return (errors(engine(point), some) / np.array(SPREADS)[:, None]).ravel()

@@ -30,7 +30,7 @@ def _is_used(name: str) -> bool:
     return name in _LAST_USE or name in RESULTS
 
 
-class Call(NamedTuple):
+class ModelCall(NamedTuple):
     """What the kernels of one call of the model share."""
 
     network: Network
@@ -44,7 +44,7 @@ class Call(NamedTuple):
 class Block:
     """What a kernel sees: this device's block of one operator, during one microbatch."""
 
-    def __init__(self, call: Call, op: Op, microbatch: int) -> None:
+    def __init__(self, call: ModelCall, op: Op, microbatch: int) -> None:
         self.call, self.op, self.name, self.form = call, op, op.name, FORMS[op.form]
         self.network, self.device, self.training = call.network, call.device, call.training
         self.place = (*call.network.place, microbatch)

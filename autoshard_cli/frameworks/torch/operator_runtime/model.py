@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 from autoshard_cli.frameworks.torch.adjoint import _Linear
 from autoshard_cli.frameworks.torch.checks import require_agreement, require_torch
-from autoshard_cli.frameworks.torch.operator_runtime.block import Call
+from autoshard_cli.frameworks.torch.operator_runtime.block import ModelCall
 from autoshard_cli.frameworks.torch.operator_runtime.network import (
     Network,
     _count,
@@ -99,7 +99,7 @@ class ShardedModel(torch.nn.Module):
         self.calls += 1
         state = {name: tensor.to_local() for name, tensor in self.tensors().items()}
         statistics = {op: [state.get(name) for name in names] for op, (names, _) in STATISTICS.items()}
-        call = Call(self.network, self.device, self.training, hash((self.seed, self.calls)), statistics, set())
+        call = ModelCall(self.network, self.device, self.training, hash((self.seed, self.calls)), statistics, set())
         step = _Step(call, state, own)
         weights = step.weights()
         given |= step.constants(weights)

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from autoshard_cli.frameworks.torch.adjoint import _Linear
-from autoshard_cli.frameworks.torch.operator_runtime.block import _LAST_USE, _VARYING, Block, Call
+from autoshard_cli.frameworks.torch.operator_runtime.block import _LAST_USE, _VARYING, Block, ModelCall
 from autoshard_cli.frameworks.torch.operator_runtime.kernels import KERNELS
 from autoshard_cli.frameworks.torch.operator_runtime.network import (
     _slice,
@@ -51,7 +51,7 @@ class _Regathered:
 class _Step:
     """One call of the model."""
 
-    def __init__(self, call: Call, state: Values, own: set[str]) -> None:
+    def __init__(self, call: ModelCall, state: Values, own: set[str]) -> None:
         """`state` has the local slices of the parameters. `own` names the inputs that hold one replica's samples."""
         self.call, self.network, self.state, self.own = call, call.network, state, own
         self.regathered: weakref.WeakKeyDictionary[Any, _Regathered] = weakref.WeakKeyDictionary()

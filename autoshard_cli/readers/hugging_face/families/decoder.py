@@ -172,7 +172,7 @@ class Biased(Decoder):
         return super().attention(layer, **biases | differences)
 
 
-class Sliding(Decoder):
+class Windowed(Decoder):
     """Some layers see only a window: those that `layer_types` names, or else those of `slides`."""
 
     sliding_window: Count | None = 4096
@@ -188,8 +188,8 @@ class Sliding(Decoder):
         return self.sliding_window if self.sliding_window and self.is_sliding(layer) else None
 
 
-class TwoRopes(Sliding):
-    """Sliding layers have rotary settings of their own."""
+class TwoRopes(Windowed):
+    """Windowed layers have rotary settings of their own."""
 
     spellings = {
         "rope_theta": ["rope_parameters.full_attention.rope_theta", "rope_theta"],

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from autoshard_cli.graph.architecture import Architecture, Head, Layer, Mixer, Mlp, ModuleNames, Norm
-from autoshard_cli.readers.hugging_face.families.decoder import Biased, Sliding, TwoRopes
+from autoshard_cli.readers.hugging_face.families.decoder import Biased, TwoRopes, Windowed
 from autoshard_cli.readers.hugging_face.settings import ActivationName, Derived, Extent, Layers, Positive
 
 
@@ -35,7 +35,7 @@ class Gemma(Biased):
         return replace(super().architecture(model_type, class_name, head), embedding_scale=self.hidden_size**0.5)
 
 
-class Gemma2(Gemma, Sliding):
+class Gemma2(Gemma, Windowed):
     class_prefix = "Gemma2"
     names = ModuleNames(mlp_branch=("pre_feedforward_layernorm", "post_feedforward_layernorm", "", "mlp_residual"))
     spellings = {"hidden_act": ["hidden_activation"], "sliding_window_pattern": []}

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from autoshard_cli.graph.architecture import Experts, Mixer, Mlp, ModuleNames, Router
 from autoshard_cli.readers.fields import Count
-from autoshard_cli.readers.hugging_face.families.decoder import Biased, Mixture, Sliding
+from autoshard_cli.readers.hugging_face.families.decoder import Biased, Mixture, Windowed
 from autoshard_cli.readers.hugging_face.rope_scaling import RopeScaling
 from autoshard_cli.readers.hugging_face.settings import Derived, Extent, Layers, Positive
 
@@ -16,7 +16,7 @@ _YARN = {
 }  # fmt: skip
 
 
-class GptOss(Biased, Sliding, Mixture):
+class GptOss(Biased, Windowed, Mixture):
     class_prefix = "GptOss"
     names = ModuleNames(router="router", transposed_experts=True)
     spellings = {"moe_intermediate_size": [], "num_experts_per_tok": ["num_experts_per_tok", "experts_per_token"]}

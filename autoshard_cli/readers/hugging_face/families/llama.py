@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from autoshard_cli.graph.architecture import Architecture, Head, Layer, Mixer, Mlp, Rope, Router
 from autoshard_cli.readers.fields import Count
-from autoshard_cli.readers.hugging_face.families.decoder import Biased, Mixture, Sliding
+from autoshard_cli.readers.hugging_face.families.decoder import Biased, Mixture, Windowed
 from autoshard_cli.readers.hugging_face.settings import Derived, Extent, NonNegative, Positive, Probability
 
 
@@ -18,7 +18,7 @@ class Llama(Biased):
         return self.dense(self.intermediate_size, bias=self.mlp_bias)
 
 
-class Mistral(Sliding):
+class Mistral(Windowed):
     class_prefix = "Mistral"
     stable_graph = True
 
@@ -60,7 +60,7 @@ class Granite(Llama):
         return replace(model, embedding_scale=self.embedding_multiplier, logit_scale=1 / self.logits_scaling)
 
 
-class Phi3(Sliding):
+class Phi3(Windowed):
     class_prefix = "Phi3"
     spellings = {
         "partial_rotary_factor": ["rope_parameters.partial_rotary_factor", "partial_rotary_factor"],

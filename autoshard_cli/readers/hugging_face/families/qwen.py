@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from autoshard_cli.graph.architecture import Experts, Mixer, ModuleNames
 from autoshard_cli.readers.fields import Count
-from autoshard_cli.readers.hugging_face.families.decoder import Biased, Mixture, Sliding
+from autoshard_cli.readers.hugging_face.families.decoder import Biased, Mixture, Windowed
 from autoshard_cli.readers.hugging_face.settings import Derived, Extent, Layers, Positive
 
 
-class Qwen2(Sliding):
+class Qwen2(Windowed):
     class_prefix = "Qwen2"
     stable_graph = True
 

@@ -16,7 +16,7 @@ _LONGEST_SEQ_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq
 
 
 @dataclass(frozen=True)
-class Input:
+class TracedInput:
     dims: tuple[str | int, ...]  # a name stands for one of the sizes
     is_tokens: bool = False
 
@@ -28,23 +28,23 @@ def default_seq(config: Any) -> int:
     return longest // SEQ_STEP * SEQ_STEP or longest
 
 
-def inputs_of(model: Any, has_images: bool) -> dict[str, Input]:
+def inputs_of(model: Any, has_images: bool) -> dict[str, TracedInput]:
     config, accepted = model.config, inspect.signature(model.forward).parameters
-    tokens = Input(("batch", "seq"), is_tokens=True)
+    tokens = TracedInput(("batch", "seq"), is_tokens=True)
     found = {}
     if "input_ids" in accepted:
         found["input_ids"] = tokens
     elif model.main_input_name == "pixel_values" and hasattr(config, "image_size"):
-        found["pixel_values"] = Input(("batch", *image_shape(config)))
+        found["pixel_values"] = TracedInput(("batch", *image_shape(config)))
     elif model.main_input_name == "input_features" and hasattr(config, "max_source_positions"):
-        found["input_features"] = Input(("batch", config.num_mel_bins, 2 * config.max_source_positions))
+        found["input_features"] = TracedInput(("batch", config.num_mel_bins, 2 * config.max_source_positions))
     elif model.main_input_name == "input_values":
-        found["input_values"] = Input(("batch", "seq"))
+        found["input_values"] = TracedInput(("batch", "seq"))
     else:
         cause = f"{type(model).__name__} takes {model.main_input_name!r}, whose shape the config does not give"
         raise UntraceableError(cause, EXPORT_IT)
     if has_images:
-        found["pixel_values"] = Input(("batch", "images", *image_shape(config.vision_config)))
+        found["pixel_values"] = TracedInput(("batch", "images", *image_shape(config.vision_config)))
     if "decoder_input_ids" in accepted:
         found["decoder_input_ids"] = tokens
     return found
@@ -55,7 +55,7 @@ def image_shape(config: Any) -> tuple[int, ...]:
     return (getattr(config, "num_channels", 3), *([size, size] if isinstance(size, int) else size))
 
 
-def shape_of(given: Input, sizes: Mapping[str, int]) -> list[int]:
+def shape_of(given: TracedInput, sizes: Mapping[str, int]) -> list[int]:
     return [sizes[each] if isinstance(each, str) else each for each in given.dims]
 
 

@@ -15,7 +15,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map_only
 
-from autoshard_cli.readers.hugging_face.tracing.recorder import Call, Name, Recorder, TensorMetadata
+from autoshard_cli.readers.hugging_face.tracing.recorder import Name, RecordedCall, Recorder, TensorMetadata
 from autoshard_cli.readers.hugging_face.tracing.request import UntraceableError
 
 _INDEX = re.compile(r"(layer|block)_(idx|id|index|number|num)")
@@ -36,7 +36,7 @@ class _HiddenIndex:
 class _Template:
     path: str
     given: list[Name]  # the layer's arguments and weights
-    calls: list[Call]
+    calls: list[RecordedCall]
     result: Any  # with a Name for each tensor
 
 
@@ -90,7 +90,7 @@ class LayerCopier:
                 return type(value)(map(renamed, value))
             return names.get(value, value) if isinstance(value, Name) else value
 
-        def copied(call: Call) -> Call:
+        def copied(call: RecordedCall) -> RecordedCall:
             args, kwargs = renamed(call.args), {key: renamed(value) for key, value in call.kwargs.items()}
             names.update({name: recorder.new_name(recorder.layouts[name.number]) for name in call.outputs})
             is_inside = f"{call.module}.".startswith(f"{template.path}.")

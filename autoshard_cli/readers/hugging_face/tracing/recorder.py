@@ -29,7 +29,7 @@ class Name:
 
 
 @dataclass(frozen=True)
-class Call:
+class RecordedCall:
     operator: Any
     args: Any  # with a Name for each tensor
     kwargs: Any
@@ -59,7 +59,7 @@ class UnknownValuesError(UntraceableError):
 class Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[Call] = []
+        self.calls: list[RecordedCall] = []
         self.layouts: list[TensorMetadata] = []  # by a name's number
         self.known: dict[Name, Any] = {}  # real tensors: constants, and a sample of each input
         self.module = ""
@@ -121,14 +121,14 @@ class Recorder(TorchDispatchMode):
         if self._running > _MOST_CALLS_RUNNING and not self.is_building:
             cause = f"{self.module or 'the model'} loops over more than {_MOST_CALLS_RUNNING:,} operators"
             raise UntraceableError(cause, "If it takes one position at a time, a low --dim seq can be traced.")
-        self.extend([Call(operator, args, kwargs, tuple(outputs), self.module)])
+        self.extend([RecordedCall(operator, args, kwargs, tuple(outputs), self.module)])
 
-    def extend(self, calls: Iterable[Call]) -> None:
+    def extend(self, calls: Iterable[RecordedCall]) -> None:
         self.calls += calls
         if len(self.calls) > _MOST_CALLS:
             raise UntraceableError(f"the model calls more than {_MOST_CALLS:,} operators", "Lower --dim layers.")
 
-    def needed_for(self, result: Name) -> list[Call]:
+    def needed_for(self, result: Name) -> list[RecordedCall]:
         """The calls that `result` depends on, with the writes to any tensor that they may share memory with."""
         bases: dict[Name, Name] = {}
         for call in self.calls:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from autoshard_cli.readers.hugging_face.tracing.recorder import Call, Name, TensorMetadata
+from autoshard_cli.readers.hugging_face.tracing.recorder import Name, RecordedCall, TensorMetadata
 from autoshard_cli.readers.hugging_face.tracing.request import UntraceableError
 
 # torch._export.serde.schema.ScalarType
@@ -21,7 +21,9 @@ def label(name: Name) -> str:
     return f"t{name.number}"
 
 
-def serialise(calls: Sequence[Call], layouts: Sequence[TensorMetadata], leaves: Iterable[Name]) -> dict[str, Any]:
+def serialise(
+    calls: Sequence[RecordedCall], layouts: Sequence[TensorMetadata], leaves: Iterable[Name]
+) -> dict[str, Any]:
     names = [*leaves, *(name for call in calls for name in call.outputs)]
     metas = {layout: _meta(layout) for layout in {layouts[name.number] for name in names}}
     return {
@@ -37,7 +39,7 @@ def _meta(layout: TensorMetadata) -> dict[str, Any]:
     return {"dtype": _SCALAR_TYPES[layout.dtype], "sizes": sizes, "strides": strides}
 
 
-def _node(call: Call) -> dict[str, Any]:
+def _node(call: RecordedCall) -> dict[str, Any]:
     positional = zip(call.operator._schema.arguments, call.args, strict=False)
     inputs = [{"name": each.name, "arg": _argument(value), "kind": _POSITIONAL} for each, value in positional]
     inputs += [{"name": name, "arg": _argument(value), "kind": _KEYWORD} for name, value in call.kwargs.items()]

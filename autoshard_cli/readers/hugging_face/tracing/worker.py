@@ -18,7 +18,7 @@ from autoshard_cli.readers.hugging_face.tracing import building, inputs
 from autoshard_cli.readers.hugging_face.tracing.images import TooManyImagesError, images_first, takes_square_images
 from autoshard_cli.readers.hugging_face.tracing.kernels import fused_kernels
 from autoshard_cli.readers.hugging_face.tracing.layers import LayerCopier, stacks
-from autoshard_cli.readers.hugging_face.tracing.recorder import Call, Name, Recorder, UnknownValuesError
+from autoshard_cli.readers.hugging_face.tracing.recorder import Name, RecordedCall, Recorder, UnknownValuesError
 from autoshard_cli.readers.hugging_face.tracing.request import TraceRequest, UntraceableError
 from autoshard_cli.readers.hugging_face.tracing.serialise import label, serialise
 
@@ -128,7 +128,7 @@ class _Tracer:
         )
         return {"layers": layers} if layers in depths else {}
 
-    def _input(self, given: inputs.Input, shape: list[int]) -> Any:
+    def _input(self, given: inputs.TracedInput, shape: list[int]) -> Any:
         dtype = torch.int64 if given.is_tokens else getattr(torch, self.request.dtype)
         tensor = torch.empty(shape, dtype=dtype, device="meta")
         if given.is_tokens:
@@ -150,7 +150,7 @@ class _Tracer:
         with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, always_call=True):
             yield
 
-    def _check_positions(self, calls: list[Call]) -> None:
+    def _check_positions(self, calls: list[RecordedCall]) -> None:
         """A meta tensor lets a lookup go past the end of its table."""
         for call in calls:
             if call.operator is torch.ops.aten.embedding.default and _POSITIONS.search(call.module):
@@ -160,7 +160,7 @@ class _Tracer:
                         cause = f"the sequence needs {last + 1:,} positions, but {call.module} has only {rows:,}"
                         raise _TooFewPositionsError(cause, "Lower --dim seq, or grow the table in the config.")
 
-    def _idle_towers(self, calls: list[Call]) -> list[str]:
+    def _idle_towers(self, calls: list[RecordedCall]) -> list[str]:
         """A note on the stacks of layers that the step never enters, such as an audio encoder."""
         entered = {f"{call.module}." for call in calls}
         idle = [

@@ -14,7 +14,7 @@ from autoshard_cli.readers.imported.lowering.indexing import top
 from autoshard_cli.readers.imported.lowering.slices import take
 from autoshard_cli.readers.imported.lowering.spatial import leaky
 from autoshard_cli.readers.imported.lowering.views import reshape, sparingly
-from autoshard_cli.readers.imported.onnx_ops.node import Node, dtype_of
+from autoshard_cli.readers.imported.onnx_ops.node import OnnxNode, dtype_of
 
 _SAME_NAME = (
     "Abs Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Reciprocal Round Sigmoid "
@@ -47,7 +47,7 @@ def _binary(type_name: str) -> Converter:
 
 
 def _reduction(function: Converter) -> Converter:
-    def convert(node: Node, x: Value, given: Value | None = None) -> Value:
+    def convert(node: OnnxNode, x: Value, given: Value | None = None) -> Value:
         axes = node.numbers("axes", given)
         if not axes and node.get("noop_with_empty_axes"):
             return cast(function(reshape(x, (*x.shape, 1)), [-1], False), x.dtype)
@@ -57,7 +57,7 @@ def _reduction(function: Converter) -> Converter:
 
 
 def _position(type_name: str) -> Converter:
-    def convert(node: Node, x: Value) -> Value:
+    def convert(node: OnnxNode, x: Value) -> Value:
         axis, is_last = node.get("axis", 0), node.get("select_last_index")
         found = ew.extreme(type_name, take(x, axis, None, None, -1 if is_last else 1), axis, node.get("keepdims", 1))[1]
         return ew.subtract(x.shape[axis] - 1, found) if is_last else found
@@ -66,7 +66,7 @@ def _position(type_name: str) -> Converter:
 
 
 def _softmax(type_name: str) -> Converter:
-    def convert(node: Node, x: Value) -> Value:
+    def convert(node: OnnxNode, x: Value) -> Value:
         axis = x.axis(node.get("axis", -1 if node.opset >= 13 else 1))
         if node.opset >= 13 or math.prod(x.shape[axis + 1 :]) == 1:
             return ew.softmax(type_name, x, axis)
@@ -115,26 +115,26 @@ ARITHMETIC = Converters(
 
 
 @ARITHMETIC.of("IsInf")
-def _is_infinite(node: Node, x: Value) -> Value:
+def _is_infinite(node: OnnxNode, x: Value) -> Value:
     above = binary("LogicalAnd", binary("Equal", x, math.inf), bool(node.get("detect_positive", 1)))
     below = binary("LogicalAnd", binary("Equal", x, -math.inf), bool(node.get("detect_negative", 1)))
     return binary("LogicalOr", above, below)
 
 
 @ARITHMETIC.of("Dropout")
-def _dropout(node: Node, x: Value, ratio: Value | None = None, training: Value | None = None) -> list[Value]:
+def _dropout(node: OnnxNode, x: Value, ratio: Value | None = None, training: Value | None = None) -> list[Value]:
     y = ew.dropout(x, node.number("ratio", ratio, 0.5), node.number("training_mode", training, False))
     return [y, full(node.draft, x.shape, True, "bool") if y is x else node.draft.output(y, 1)]
 
 
 @ARITHMETIC.of("Range")
-def _range(node: Node, *bounds: Value) -> Value:
+def _range(node: OnnxNode, *bounds: Value) -> Value:
     start, limit, delta = (listed(each, "bound")[0] for each in bounds)
     return arange(node.draft, math.ceil((limit - start) / delta), start, delta, bounds[0].dtype)
 
 
 @ARITHMETIC.of("ConstantOfShape")
-def _fill(node: Node, shape: Value) -> Value:
+def _fill(node: OnnxNode, shape: Value) -> Value:
     filler = node.get("value") or full(node.draft, (), 0, "float32")
     value = number(filler)
     require(value is not None, "its value is not one number")
@@ -142,19 +142,19 @@ def _fill(node: Node, shape: Value) -> Value:
 
 
 @ARITHMETIC.of("EyeLike")
-def _eye(node: Node, x: Value) -> Value:
+def _eye(node: OnnxNode, x: Value) -> Value:
     rows = reshape(arange(node.draft, x.shape[0], node.get("k", 0)), (-1, 1))
     dtype = dtype_of(node.attrs["dtype"]) if "dtype" in node.attrs else x.dtype
     return cast(binary("Equal", rows, arange(node.draft, x.shape[1])), dtype)
 
 
 @ARITHMETIC.of("RandomUniform RandomUniformLike")
-def _uniform(node: Node, like: Value | None = None) -> Value:
+def _uniform(node: OnnxNode, like: Value | None = None) -> Value:
     low, high = node.get("low", 0.0), node.get("high", 1.0)
     return add(multiply(ew.uniform(node.draft, like.shape if like else node.attrs["shape"]), high - low), low)
 
 
 @ARITHMETIC.of("RandomNormal RandomNormalLike")
-def _normal(node: Node, like: Value | None = None) -> Value:
+def _normal(node: OnnxNode, like: Value | None = None) -> Value:
     draws = ew.normal(node.draft, like.shape if like else node.attrs["shape"])
     return add(multiply(draws, node.get("scale", 1.0)), node.get("mean", 0.0))

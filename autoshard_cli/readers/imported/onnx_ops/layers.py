@@ -12,18 +12,18 @@ from autoshard_cli.readers.imported.lowering.indexing import gather, negative_lo
 from autoshard_cli.readers.imported.lowering.recurrent import recur, stacked_states, states_at
 from autoshard_cli.readers.imported.lowering.spatial import Sliding
 from autoshard_cli.readers.imported.lowering.views import repeat_each, reshape, swap, unsqueeze
-from autoshard_cli.readers.imported.onnx_ops.node import Node
+from autoshard_cli.readers.imported.onnx_ops.node import OnnxNode
 
 # How far each rounding of Resize's "nearest" mode lies from rounding down. Ties go down with the shorter step.
 _ROUNDINGS = {"floor": 0.0, "round_prefer_ceil": 0.5, "round_prefer_floor": 0.5 - 1e-7, "ceil": 1 - 1e-7}
 _CELLS = {"LSTM": ("lstm", [0, 2, 3, 1]), "GRU": ("gru", [1, 0, 2]), "RNN": ("tanh", [0])}
 
 
-def _spans(node: Node, taps: Sequence[int]) -> list[int]:
+def _spans(node: OnnxNode, taps: Sequence[int]) -> list[int]:
     return [(n - 1) * step + 1 for n, step in zip(taps, node.get("dilations") or [1] * len(taps), strict=True)]
 
 
-def _sliding(node: Node, count: int, totals: Sequence[int] | None) -> Sliding:
+def _sliding(node: OnnxNode, count: int, totals: Sequence[int] | None) -> Sliding:
     """`totals` is the padding of each dimension, where the node leaves it to be shared out."""
     pads = node.get("pads") or [0] * 2 * count
     margins = list(zip(pads[:count], pads[count:], strict=True))
@@ -33,14 +33,14 @@ def _sliding(node: Node, count: int, totals: Sequence[int] | None) -> Sliding:
     return Sliding(node.get("strides") or [1] * count, margins, node.get("dilations") or [1] * count)
 
 
-def _forward(node: Node, x: Value, taps: Sequence[int]) -> Sliding:
+def _forward(node: OnnxNode, x: Value, taps: Sequence[int]) -> Sliding:
     dims = zip(x.shape[2:], _spans(node, taps), node.get("strides") or [1] * len(taps), strict=True)
     totals = [max(0, span - 1 - (extent - 1) % stride) for extent, span, stride in dims]
     return _sliding(node, len(taps), totals if node.get("auto_pad", "").startswith("SAME") else None)
 
 
 def _pool(type_name: str) -> Converter:
-    def convert(node: Node, x: Value) -> Value:
+    def convert(node: OnnxNode, x: Value) -> Value:
         taps = node.attrs["kernel_shape"]
         attrs = {"count_include_pad": bool(node.get("count_include_pad"))} if type_name == "AvgPool" else {}
         return spatial.pool(type_name, x, taps, _forward(node, x, taps), bool(node.get("ceil_mode")), **attrs)
@@ -54,18 +54,18 @@ def _likelihood(are_logits: bool) -> Converter:
     )
 
 
-def _normalised_rank(node: Node, x: Value) -> int:
+def _normalised_rank(node: OnnxNode, x: Value) -> int:
     return x.rank - x.axis(node.get("axis", -1))
 
 
-def _epsilon(node: Node) -> float:
+def _epsilon(node: OnnxNode) -> float:
     return float(node.get("epsilon", 1e-5))
 
 
 def _recurrent(cell: str, gates: Sequence[int]) -> Converter:
     """`gates` is where ONNX keeps each gate of PyTorch's order."""
 
-    def convert(node: Node, x: Value, weight: Value, recurrence: Value, *given: Value | None) -> list[Value]:
+    def convert(node: OnnxNode, x: Value, weight: Value, recurrence: Value, *given: Value | None) -> list[Value]:
         bias, lengths, hidden, memory, peepholes = [*given, *[None] * 5][:5]
         functions = {name.decode().lower() for name in node.get("activations", [])}
         is_plain = not (
@@ -149,7 +149,7 @@ LAYERS = Converters(
 
 
 @LAYERS.of("ConvTranspose")
-def _transposed(node: Node, x: Value, weight: Value, bias: Value | None = None) -> Value:
+def _transposed(node: OnnxNode, x: Value, weight: Value, bias: Value | None = None) -> Value:
     count = x.rank - 2
     strides, extra = node.get("strides") or [1] * count, list(node.get("output_padding") or [0] * count)
     wanted, totals = node.get("output_shape", [])[-count:], None
@@ -163,7 +163,7 @@ def _transposed(node: Node, x: Value, weight: Value, bias: Value | None = None) 
 
 
 @LAYERS.of("Resize Upsample")
-def _resize(node: Node, x: Value, *given: Value | None) -> Value:
+def _resize(node: OnnxNode, x: Value, *given: Value | None) -> Value:
     require(not node.get("antialias") and not node.get("exclude_outside"), "antialiasing has no rule")
     require(node.get("keep_aspect_ratio_policy", "stretch") == "stretch", "keep_aspect_ratio_policy has no rule")
     is_early = node.opset < 11
@@ -203,7 +203,7 @@ def _like(y: Value, x: Value) -> Value:
 
 @LAYERS.of("Attention")
 def _attention(
-    node: Node, q: Value, k: Value, v: Value, mask: Value | None = None, *cache: Value | None
+    node: OnnxNode, q: Value, k: Value, v: Value, mask: Value | None = None, *cache: Value | None
 ) -> list[Value]:
     windows = [node.get(f"{side}_window_size", -1) for side in ("left", "right")]
     require(
@@ -219,7 +219,7 @@ def _attention(
 
 
 @LAYERS.of("RotaryEmbedding")
-def _rotary(node: Node, x: Value, cos: Value, sin: Value, positions: Value | None = None) -> Value:
+def _rotary(node: OnnxNode, x: Value, cos: Value, sin: Value, positions: Value | None = None) -> Value:
     heads = _by_head(x, node.get("num_heads"))
     width = node.get("rotary_embedding_dim") or heads.shape[3]
     turned, rest = slices.take(heads, 3, 0, width), slices.take(heads, 3, width, None)

@@ -23,7 +23,7 @@ def dtype_of(code: int) -> str:
 
 
 @dataclass(frozen=True)
-class Node:
+class OnnxNode:
     draft: Draft
     attrs: dict[str, Any]
     opset: int

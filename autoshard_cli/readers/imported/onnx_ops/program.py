@@ -19,7 +19,7 @@ from autoshard_cli.readers.imported.onnx_ops.arithmetic import ARITHMETIC
 from autoshard_cli.readers.imported.onnx_ops.functions import definition_of
 from autoshard_cli.readers.imported.onnx_ops.layers import LAYERS
 from autoshard_cli.readers.imported.onnx_ops.needed import needed_nodes
-from autoshard_cli.readers.imported.onnx_ops.node import DTYPES, Node, dtype_of
+from autoshard_cli.readers.imported.onnx_ops.node import DTYPES, OnnxNode, dtype_of
 from autoshard_cli.readers.imported.onnx_ops.roles import Roles, metadata
 from autoshard_cli.readers.imported.onnx_ops.shapes import SHAPES
 from autoshard_cli.readers.imported.onnx_ops.stored import StoredTensors
@@ -97,7 +97,7 @@ class OnnxProgram:
         obstacle = None
         if kind in CONVERTERS:
             try:
-                found = CONVERTERS[kind](Node(self.draft, attrs, self.opset, len(node.output)), *inputs)
+                found = CONVERTERS[kind](OnnxNode(self.draft, attrs, self.opset, len(node.output)), *inputs)
                 results = [found] if isinstance(found, Value) else list(found)
                 require(needed.isdisjoint(node.output[len(results) :]), f"its result {len(results)} has no rule")
                 return results

@@ -10,7 +10,7 @@ from autoshard_cli.readers.imported.lowering.draft import Value
 from autoshard_cli.readers.imported.lowering.elementwise import cast
 from autoshard_cli.readers.imported.lowering.views import reshape, transpose, with_extent
 from autoshard_cli.readers.imported.onnx_ops.needed import MASKED_WRITE
-from autoshard_cli.readers.imported.onnx_ops.node import Node
+from autoshard_cli.readers.imported.onnx_ops.node import OnnxNode
 
 SHAPES = Converters(
     {
@@ -43,19 +43,19 @@ SHAPES = Converters(
 
 
 @SHAPES.of("Reshape")
-def _reshape(node: Node, x: Value, shape: Value) -> Value:
+def _reshape(node: OnnxNode, x: Value, shape: Value) -> Value:
     copies = not node.get("allowzero")
     return reshape(x, [x.shape[at] if copies and not n else n for at, n in enumerate(listed(shape, "shape"))])
 
 
 @SHAPES.of("Squeeze")
-def _squeeze(node: Node, x: Value, given: Value | None = None) -> Value:
+def _squeeze(node: OnnxNode, x: Value, given: Value | None = None) -> Value:
     axes = [x.axis(axis) for axis in node.numbers("axes", given)]
     return reshape(x, [n for at, n in enumerate(x.shape) if (at not in axes if axes else n != 1)])
 
 
 @SHAPES.of("Slice")
-def _slice(node: Node, x: Value, *given: Value | None) -> Value:
+def _slice(node: OnnxNode, x: Value, *given: Value | None) -> Value:
     names = ("starts", "ends", "axes", "steps")
     starts, ends, axes, steps = (node.numbers(*pair) for pair in zip(names, [*given, *[None] * 4], strict=False))
     for axis, start, end, step in zip(
@@ -71,7 +71,7 @@ def _even_parts(extent: int, size: int) -> list[int]:
 
 
 @SHAPES.of("Split")
-def _split(node: Node, x: Value, sizes: Value | None = None) -> list[Value]:
+def _split(node: OnnxNode, x: Value, sizes: Value | None = None) -> list[Value]:
     axis = node.get("axis", 0)
     return slices.split(
         x, axis, node.numbers("split", sizes) or _even_parts(x.shape[axis], -(-x.shape[axis] // node.outputs))
@@ -79,7 +79,7 @@ def _split(node: Node, x: Value, sizes: Value | None = None) -> list[Value]:
 
 
 @SHAPES.of("SplitToSequence")
-def _split_to_sequence(node: Node, x: Value, sizes: Value | None = None) -> list[list[Value]]:
+def _split_to_sequence(node: OnnxNode, x: Value, sizes: Value | None = None) -> list[list[Value]]:
     axis = x.axis(node.get("axis", 0))
     extents = (
         listed(sizes, "split") if sizes and sizes.rank else _even_parts(x.shape[axis], node.number("split", sizes, 1))
@@ -89,14 +89,14 @@ def _split_to_sequence(node: Node, x: Value, sizes: Value | None = None) -> list
 
 
 @SHAPES.of("SequenceInsert")
-def _insert(node: Node, parts: list[Value], x: Value, position: Value | None = None) -> list[list[Value]]:
+def _insert(node: OnnxNode, parts: list[Value], x: Value, position: Value | None = None) -> list[list[Value]]:
     at = node.number("position", position, len(parts))
     return [[*parts[:at], x, *parts[at:]]]
 
 
 @SHAPES.of("Pad")
 def _pad(
-    node: Node, x: Value, pads: Value | None = None, value: Value | None = None, axes: Value | None = None
+    node: OnnxNode, x: Value, pads: Value | None = None, value: Value | None = None, axes: Value | None = None
 ) -> Value:
     counts, padded = node.numbers("pads", pads), node.numbers("axes", axes) or range(x.rank)
     margins = {x.axis(axis): (counts[at], counts[at + len(padded)]) for at, axis in enumerate(padded)}
@@ -109,21 +109,21 @@ def _coordinates(indices: Value) -> list[Value]:
 
 
 @SHAPES.of("GatherND")
-def _gather_nd(node: Node, x: Value, indices: Value) -> Value:
+def _gather_nd(node: OnnxNode, x: Value, indices: Value) -> Value:
     shared = range(node.get("batch_dims", 0))
     counters = [views.along(arange(node.draft, x.shape[axis]), axis, indices.rank - 1) for axis in shared]
     return indexing.index(x, [*counters, *_coordinates(indices)])
 
 
 @SHAPES.of("ScatterND")
-def _scatter_nd(node: Node, x: Value, indices: Value, updates: Value) -> Value:
+def _scatter_nd(node: OnnxNode, x: Value, indices: Value, updates: Value) -> Value:
     reduction = node.get("reduction", "none")
     require(reduction in ("none", "add"), f"the reduction {reduction!r} has no rule")
     return indexing.put(x, _coordinates(indices), updates, reduction == "add")
 
 
 @SHAPES.of("OneHot")
-def _one_hot(node: Node, indices: Value, depth: Value, values: Value) -> Value:
+def _one_hot(node: OnnxNode, indices: Value, depth: Value, values: Value) -> Value:
     off, on = listed(values, "values")
     return node.draft.add(
         "OneHot", cast(indices, "int64"), depth=int(listed(depth, "depth")[0]), axis=node.get("axis", -1),
@@ -132,7 +132,7 @@ def _one_hot(node: Node, indices: Value, depth: Value, values: Value) -> Value:
 
 
 @SHAPES.of("DepthToSpace")
-def _depth_to_space(node: Node, x: Value) -> Value:
+def _depth_to_space(node: OnnxNode, x: Value) -> Value:
     (batch, _, height, width), size = x.shape, node.attrs["blocksize"]
     if node.get("mode", "DCR") == "DCR":
         tiles = transpose(reshape(x, (batch, size, size, -1, height, width)), [0, 3, 4, 1, 5, 2])
@@ -142,7 +142,7 @@ def _depth_to_space(node: Node, x: Value) -> Value:
 
 
 @SHAPES.of("SpaceToDepth")
-def _space_to_depth(node: Node, x: Value) -> Value:
+def _space_to_depth(node: OnnxNode, x: Value) -> Value:
     (batch, channels, height, width), size = x.shape, node.attrs["blocksize"]
     tiles = reshape(x, (batch, channels, height // size, size, width // size, size))
     perm = [0, 3, 5, 1, 2, 4] if node.get("mode", "DCR") == "DCR" else [0, 1, 3, 5, 2, 4]
