@@ -39,10 +39,10 @@ def _read_config(document: Document, dims: Mapping[str, int], dtype: str | None,
 
 def _for_inference(graph: Graph) -> Graph:
     generates = any(op.attrs.get("causal") for op in graph.ops) or "CausalLM" in str(graph.config)
-    if graph.architecture and graph.architecture.head != "language":
-        generates = False
+    if not generates or (graph.architecture and graph.architecture.head != "language"):
+        return without_loss(graph)
     note = "this is one forward pass, which holds no key-value cache: to generate tokens, use `autoshard serve`"
-    return replace(without_loss(graph), notes=(*[note] * generates, *graph.notes))
+    return replace(without_loss(graph), notes=(note, *graph.notes))
 
 
 def _read_export(read: Callable[..., Graph], path: Path, dims: Mapping[str, int], dtype: str | None) -> Graph:

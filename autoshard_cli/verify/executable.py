@@ -66,12 +66,12 @@ def _along(pairs: tuple[tuple[WorkerAxis, int], ...], dim: int) -> int:
 Transfers = tuple[Transfer, ...]
 
 
-class Operand(NamedTuple):
+class InputRoute(NamedTuple):
     transfers: Transfers
     layout: WorkerLayout  # after them
 
 
-class Output(NamedTuple):
+class OutputRoute(NamedTuple):
     computed: WorkerLayout  # by the kernel
     transfers: Transfers
     layout: WorkerLayout  # after them
@@ -85,9 +85,9 @@ class Instruction(NamedTuple):
     stage: int
     constant: bool
     factors: tuple[Axes, ...]  # what cuts each factor, major first
-    inputs: tuple[Operand, ...]
+    inputs: tuple[InputRoute, ...]
     exchanges: tuple[Transfers, ...]
-    outputs: tuple[Output, ...]
+    outputs: tuple[OutputRoute, ...]
 
 
 class Sync(NamedTuple):

@@ -11,10 +11,10 @@ from autoshard_cli.verify.executable import (
     Axes,
     Cuts,
     Executable,
+    InputRoute,
     Instruction,
     Leaf,
-    Operand,
-    Output,
+    OutputRoute,
     Transfer,
     Transfers,
     WorkerAxis,
@@ -105,7 +105,7 @@ class _Walk:
             if self._stated(use, planned) != _layout(dims, on_devices):
                 raise reader.fault(f"the map {use.map} of {use.tensor!r} is not what the operator's factors give")
             layout = _layout(dims, factors, self.passes if use.tensor in self.summed else ())
-            inputs.append(Operand(self._feed(op, slot, layout, planned.constant), layout))
+            inputs.append(InputRoute(self._feed(op, slot, layout, planned.constant), layout))
         exchanges = tuple(self._exchange(op, index, batch) for index in range(len(rule.exchanges)))
         for exchange, transfers in zip(rule.exchanges, exchanges, strict=True):
             if exchange.kind == "RealDiv" and not planned.constant:  # exact here, whichever axes are shortened later
@@ -193,7 +193,9 @@ class _Walk:
             (*transfers, Transfer(self.passes)) if exchange.kind == "RealDiv" and batch in exchange.over else transfers
         )
 
-    def _output(self, op: Op, planned: PlannedOp, slot: int, factors: tuple[Axes, ...], batch: int | None) -> Output:
+    def _output(
+        self, op: Op, planned: PlannedOp, slot: int, factors: tuple[Axes, ...], batch: int | None
+    ) -> OutputRoute:
         reader, name, dims = self.reader, op.outputs[slot], op.rule.outputs[slot]
         computed, stated = _layout(dims, factors), self._stated(planned.outputs[slot], planned)
         if stated.partial and name in (*self.graph.outputs, self.graph.objective):
@@ -217,7 +219,7 @@ class _Walk:
         if published.cuts != self.cuts[name]:
             got = piece(self._shape(name), self.cuts[name])
             raise reader.fault(f"the shared steps of {name!r} leave slices of {got}, which its shared map denies")
-        return Output(computed, transfers, layout, shared, published)
+        return OutputRoute(computed, transfers, layout, shared, published)
 
     def _publish(self, name: str, layout: WorkerLayout, stages: set[int]) -> Transfers:
         """Follow a tensor through its shared steps and its Sends, and return the first."""

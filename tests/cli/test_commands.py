@@ -320,8 +320,10 @@ def test_a_plan_of_the_first_release_has_the_same_topology_and_options(autoshard
     assert {"topology name", "topology levels"} <= {each["name"] for each in other}
 
 
-def test_a_diff_starts_with_the_framework_and_the_layout(autoshard):
+def test_a_diff_ends_with_its_verdict_and_then_the_framework_and_the_layout(autoshard):
     autoshard("plan chain.yaml --devices 4 --recipe dp=4 --target jax -o old.json")
     autoshard("plan chain.yaml --devices 4 --recipe dp=2,pp=2 --target any -o new.json")
     lines = [" ".join(line.split()) for line in autoshard("diff old.json new.json").out.splitlines()]
-    assert lines[1:3] == ["Framework jax -> any", "Layout data 4 -> data 2 x pipeline 2"]
+    verdict = lines.index("Plans for chain differ")
+    assert "" not in lines[verdict:]
+    assert lines[verdict + 1 : verdict + 3] == ["Framework jax -> any", "Layout data 4 -> data 2 x pipeline 2"]
