@@ -17,6 +17,7 @@ class Tuning:
     memory_overlap: float = 0.4  # how much of the shorter of a kernel's arithmetic and traffic the longer hides
     kernel_seconds: float = 10e-6  # to start a kernel and drain its last wave
     float8_speed: float = 1.0  # the share of their peak that 8-bit products sustain, over that of 16-bit ones
+    float8_launches: float = 1.0  # the host's time for an 8-bit product with its casts and scales, over a plain one's
     wave_elements: float = 0.0  # outputs that a product could have made on the cores that its last wave leaves idle
     attention_wave_rows: float = 0.0  # the same for attention, in queries times heads
     attention_ramp_keys: float = 0.0  # what a query pays besides its keys: masked tiles, starting and finishing
@@ -54,7 +55,7 @@ class StackTuning:
 
     pipelined_overlap: float = 0.0  # of what `activation_overlap` leaves, hidden behind the products under `tp_overlap`
     operator_seconds: float = 0.0  # the host's, to launch an operator's forward; backward takes twice that
-    float8_launches: float = 1.0  # times as long, for a product with its casts and scales
+    host_power: float = 4.0  # a pass takes this root of the sum of this power of the host's and the device's times
     expert_seconds: float = 0.0  # the host's, for each expert of a grouped product
     routing_seconds: float = 0.0  # the device idles at a dispatch or combine, while the host reads and sorts the counts
     routing_passes: float = 1.0  # how often those, and the kernels between, move their tensors through memory
@@ -62,4 +63,5 @@ class StackTuning:
     elementwise_passes: float = 1.0  # the same for the tensors of every other operator without products
     optimizer_passes: float = 1.0  # the same for the optimizer's state
     cast_bytes: float = 4.0  # moved for each element cast to 8 bits: it is read, and written in both orders
+    routing_imbalance: float = 0.0  # the layers' worth of extra tokens that a device with one expert gets at worst
     attention_speed: float = 1.0  # of its kernel, relative to the device's best

@@ -44,8 +44,9 @@ class Roofline:
                 seconds = seconds + self._casts(site, moved)
         if self.habits.operator_seconds:
             # The host launches while the device works, so the slower of the two sets the pace. Neither keeps an even
-            # pace, so near a tie each waits for the other at times: the fourth root of the sum of fourth powers.
-            seconds = np.sqrt(np.hypot(seconds**2, self._host_seconds(candidates) ** 2))
+            # pace, so near a tie each waits for the other at times.
+            power = self.habits.host_power
+            seconds = (seconds**power + self._host_seconds(candidates) ** power) ** (1 / power)
         return seconds[0], seconds[1]
 
     def launch_seconds(self, site: Site) -> tuple[float, float]:
@@ -142,7 +143,7 @@ class Roofline:
     def _launches(self, site: Site) -> float:
         if self._is_fused(site):
             return 0
-        return self.habits.float8_launches if site.rule.work and site.rule.work.dtype else 1
+        return self.tuning.float8_launches if site.rule.work and site.rule.work.dtype else 1
 
     def _plain_seconds(self, site: Site) -> float:
         """Roughly, the forward kernel on the whole batch and one device."""

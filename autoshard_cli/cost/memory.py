@@ -41,7 +41,8 @@ class MemoryModel:
 
     def edge(self, edge: Edge) -> Costs:
         use = edge.use
-        working, held, kept, copied = edge.bytes * _shares(edge.matrix, edge.moves, self.habits.regathers_activations)
+        regathers = self.habits.regathers_activations and not edge.is_routed
+        working, held, kept, copied = edge.bytes * _shares(edge.matrix, edge.moves, regathers)
         if not use.saves or self._weighted_early(use):
             return {Channel.WORKING: working}
         if use.first and use.source_saves:

@@ -38,6 +38,12 @@ class Edge(NamedTuple):
     def gradient(self) -> bool:
         return self.use.target.gradients[self.use.target_port]
 
+    @property
+    def is_routed(self) -> bool:
+        """Its tokens are on their way to the experts, among them, or on their way back."""
+        source = self.use.source
+        return source is not None and None not in (source.expert, self.use.target.expert)
+
     def slice_bytes(self, cut: Ints) -> Floats:
         return self.bytes / group_sizes(self.matrix)[cut]
 

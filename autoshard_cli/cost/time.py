@@ -56,12 +56,13 @@ class TimeModel:
         return costs | {Channel.EXCHANGE_FORWARD: there, Channel.EXCHANGE_BACKWARD: back}
 
     def arrival(self, use: Use, source: Candidates, port: int) -> Costs:
-        seconds = self._between_stages(source.devices).seconds("NeighborExchange", source.slice_bytes[port])
-        return {Channel.SEND: seconds * (1 - self.habits.pipeline_overlap)}
+        """Only the bytes hide behind compute. Starting a send and its latency are paid for every chunk."""
+        price = self._between_stages(source.devices)
+        seconds, fixed = (price.seconds("NeighborExchange", size) for size in (source.slice_bytes[port], 0.0))
+        return {Channel.SEND: seconds - self.habits.pipeline_overlap * (seconds - fixed)}
 
     def edge(self, edge: Edge) -> Costs:
-        use, habits = edge.use, self.habits
-        routed = use.source is not None and None not in (use.source.expert, use.target.expert)
+        use, habits, routed = edge.use, self.habits, edge.is_routed
         terms = self._move_terms(edge.matrix, edge.moves, routed)
         if terms is None:
             return {}
@@ -85,7 +86,7 @@ class TimeModel:
             reductions = (summing + gathering) * (1 - habits.activation_overlap)
             forward = exchanging + _less_hidden(reductions, habits.pipelined_overlap, layer / 4)
         backward = forward * edge.gradient
-        if use.saves and habits.regathers_activations:
+        if use.saves and habits.regathers_activations and not routed:
             backward = backward + (1 - habits.parameter_overlap) * gathering
         return {Channel.MOVE_FORWARD: forward, Channel.MOVE_BACKWARD: backward}
 

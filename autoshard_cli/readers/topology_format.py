@@ -14,6 +14,7 @@ _TUNING_BY_LAST_WORD: dict[str, Any] = {
     "efficiency": Annotated[float, Field(ge=1e-6, le=1), NUMBER],
     "overlap": Annotated[float, Field(ge=0, le=1), NUMBER],
     "axes": Annotated[int, Field(ge=1, le=limits.LEVELS), NUMBER],
+    "power": Annotated[float, Field(ge=1, le=16), NUMBER],
     "seconds": Latency,
 }
 

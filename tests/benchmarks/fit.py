@@ -18,6 +18,7 @@ from tests.benchmarks.fitting.figures import ROOT, grouped, mean_error, table, w
 from tests.benchmarks.fitting.runs import DATA, measured_runs, runs_file
 from tests.benchmarks.fitting.steps import UNLIKE_ANY_PLAN, Fit, constants_to_fit, first_values, under
 from tests.benchmarks.fitting.tables import fit_tables
+from tests.benchmarks.megatron_memory import fitted_imbalance, imbalance_lines
 
 FITTED = ROOT / "autoshard_cli" / "readers" / "data" / "fitted.yaml"
 CURVES, LEFT_OUT = DATA / "curves.yaml", DATA / "left-out.yaml"
@@ -132,6 +133,7 @@ def main(folder=None):
     with under(fit.data(fit.first)):  # so that what a source leaves open does not depend on an earlier fit
         runs = settled(runs)
     data = rounded(fit.data(fit.solve(runs)))
+    data["frameworks"]["layers"]["routing_imbalance"] = fitted_imbalance(imbalance_lines().values())
 
     by_model, points = left_out(fit, runs, lambda run: run.model)
     by_source, _ = left_out(fit, runs, lambda run: run.source)

@@ -20,11 +20,18 @@ from autoshard_cli.graph.architecture import Architecture, Attention, Experts, L
 from autoshard_cli.graph.builder import GraphBuilder
 from autoshard_cli.models.experts import routing_block
 from autoshard_cli.models.transformer import build, top_scope
+from autoshard_cli.readers.topology_file import fitted
+from tests.benchmarks.fitting.steps import under
 
 DATA = Path(__file__).parents[1] / "data" / "runs"
 TARGET = 0.03
 GIB = 2**30
 ACTIVATIONS = {"gelu": "gelu", "relu2": "relu2", "swiglu": "silu"}
+
+
+def imbalance_of(value):
+    groups = fitted().frameworks
+    return under({"frameworks": groups | {"layers": groups["layers"] | {"routing_imbalance": value}}})
 
 
 def ci_rows():
@@ -111,10 +118,34 @@ def simumax_peak(run):
     stages = run.get("pp", 1)
     settings = {"stage_layers": [run["layers"] // stages] * stages} | ({"context": "heads"} if "cp" in run else {})
     given = {name: run[name] for name in ("recipe", "zero", "microbatch", "interleave", "recompute")}
-    plan = api.plan(
-        graph, devices=run["gpus"], topology=run["device"], target="megatron", memory="none", set=settings, **given
-    )
+    with imbalance_of(0):  # its script pads every expert to a capacity factor of 1
+        plan = api.plan(
+            graph, devices=run["gpus"], topology=run["device"], target="megatron", memory="none", set=settings, **given
+        )
     return plan.cost.memory_bytes
+
+
+def imbalance_lines():
+    """Each run with experts: its error under balanced routing, and what one unit of `routing_imbalance` adds."""
+
+    def error(row, imbalance):
+        with imbalance_of(imbalance):
+            return sum(ci_memory(row).values()) / GIB / row["peak_gib"] - 1
+
+    return {row["case"]: (error(row, 0), error(row, 1) - error(row, 0)) for row in ci_rows() if row["experts"]}
+
+
+def fitted_imbalance(lines):
+    """By least squares."""
+    return -sum(error * slope for error, slope in lines) / sum(slope**2 for _, slope in lines)
+
+
+def left_out_errors():
+    """Of each run with experts, under the imbalance that the other layouts give."""
+    lines = imbalance_lines()
+    for case, (error, slope) in lines.items():
+        others = [line for other, line in lines.items() if other.removesuffix("_sm") != case.removesuffix("_sm")]
+        yield error + slope * fitted_imbalance(others)
 
 
 def results():
@@ -131,6 +162,7 @@ def main():
     for group, name, predicted, measured in results():
         errors.setdefault(group, []).append(predicted / measured - 1)
         print(f"{name}: {predicted:.2f} GiB, measured {measured:.2f} ({predicted / measured - 1:+.1%})", flush=True)
+    errors["CI, experts, layout left out"] = list(left_out_errors())
     print("\n| Runs | Layouts | Mean absolute error | Mean error | Range |\n|---|---|---|---|---|")
     for group, each in errors.items():
         span = f"{min(each):+.1%} to {max(each):+.1%}"

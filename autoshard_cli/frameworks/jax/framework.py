@@ -57,8 +57,9 @@ class Jax(Framework):
 
     def habits(self, workload: Workload) -> Habits:
         # XLA sums a gradient in the type of the product that made it, keeps both operands of a gate's product, and
-        # cuts a sequence into contiguous parts.
-        return replace(super().habits(workload), sync_bytes=1, fused_gates=False, balances_context=False)
+        # cuts a sequence into contiguous parts. It gathers each parameter straight into place, with no flat buffer.
+        habits = super().habits(workload)
+        return replace(habits, sync_bytes=1, fused_gates=False, balances_context=False, copies_shards=False)
 
     def memory_model(self, workload: Workload, habits: Habits, policy: Policy) -> CostModel:
         on_tpus = workload.topology.device.platform == "tpu"

@@ -7,6 +7,7 @@ from autoshard_cli.cost.channels import Channel, Costs
 from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.memory import MemoryModel
 from autoshard_cli.cost.model import Edge, Policy, Replicas
+from autoshard_cli.cost.profile import routes
 from autoshard_cli.ops.dtypes import WIDTHS
 from autoshard_cli.ops.registry import Family
 from autoshard_cli.sharding.candidates import Candidates
@@ -14,6 +15,7 @@ from autoshard_cli.sharding.layout import Floats
 from autoshard_cli.sharding.site import Site
 
 _WORKSPACES = 3 * 32 * 2**20  # of cuBLAS, for the forward and the backward thread, and of Transformer Engine
+_GROUPED_WORKSPACES = 4 * 32 * 2**20  # of the streams that share a grouped product out
 _FSDP_UNITS = 2  # the layer in use, and the one whose weights or gradients are on the wire
 
 
@@ -40,6 +42,13 @@ class MegatronMemory(MemoryModel):
         if site.family is Family.ATTENTION and site.rule.work and not self.kernels.fused_attention:
             scores = candidates.local_sizes[list(site.rule.work.factors)].prod(0) * width
             costs[Channel.WORKING] += 3 * scores  # the shares, their gradient and that of the scores
+        if routes(site):
+            costs[Channel.BUFFERS] += _GROUPED_WORKSPACES / 2  # half at the dispatch, and half at the combine
+        if site.expert is not None and site.rule.work:
+            # A run peaks in the microbatch in which its routers favour this device the most. The load of n experts
+            # out of E spreads as the root of 1/n - 1/E.
+            spread = (1 / candidates.local_sizes[site.expert] - 1 / site.rule.factors[site.expert].size) ** 0.5
+            costs[Channel.BUFFERS] += self.habits.routing_imbalance * spread * (slices[0] + slices[-1])
         if _is_head(site):
             is_cut = candidates.cuts[list(site.model)].prod(0) > 1
             costs[Channel.BUFFERS] += slices[0] * is_cut  # its input is gathered into a buffer that stays
@@ -83,8 +92,7 @@ class MegatronMemory(MemoryModel):
                 costs[Channel.BUFFERS], costs[Channel.WORKING] = _FSDP_UNITS * (gathered + gradient), whole
         elif work and not site.unbound:
             # A product adds its gradient straight to the buffer, and hands autograd a dummy that all layers share.
-            if site.expert is None:
-                costs[Channel.BUFFERS] += whole
+            costs[Channel.BUFFERS] += whole if site.expert is None else whole / user.local_sizes[site.expert, rows]
             costs[Channel.WORKING] = 0.0
         if work and work.dtype and not zero:
             costs[Channel.WEIGHTS] += 2 * replicas.elements * WIDTHS[work.dtype]  # an 8-bit copy, and its transpose

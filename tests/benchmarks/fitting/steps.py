@@ -27,6 +27,7 @@ PORT = "mindspeed-llm-rc3"
 SUSTAINED = 0.85  # first value for the share of a lone product's rate that a step sustains under its power limit
 NOISE = 0.04  # between runs that should be alike; past this an error counts in proportion, not by its square
 EVERY_DEVICE = "every device"
+_SAME_CHIP = {"h200-sxm": "h100-sxm", "b200-sxm": "gb200-nvl72"}
 _STEP = 0.02
 
 
@@ -60,6 +61,8 @@ def constants_to_fit(tables):
             found.append(Constant("kernels", device, "float8_speed", alone["float8_speed"], 0.15))
     found += [
         *(Constant("relative", device, "matmul_efficiency", 1, 0.06) for device in ("tpu-v4", "tpu-v5e")),
+        # Hopper scales each tensor, and each expert's, by kernels of their own. Blackwell scales blocks as it casts.
+        *(Constant("kernels", device, "float8_launches", 2, 0.5, 1) for device in _SAME_CHIP.values()),
         Constant("kernels", EVERY_DEVICE, "softmax_width", 64, 0.5),
         Constant("kernels", "ascend-910b", "attention_ramp_keys", 500, 1.5),
     ]
@@ -76,7 +79,6 @@ def constants_to_fit(tables):
         ("layers", "routing_seconds", 1e-4, 1),
         ("megatron", "operator_seconds", 7e-5, 0.7),
         ("megatron", "expert_seconds", 2e-5, 1),
-        ("megatron", "float8_launches", 2, 0.5, 1),
         ("torch", "attention_speed", 0.85, 0.15, 0.1, 1),
         ("torch", "parameter_overlap", 0.8, 0.2, 0.01, 1),
         ("uncompiled torch", "elementwise_passes", 2, 0.5, 1),
@@ -101,6 +103,8 @@ def with_values(base, constants, values):
             data[constant.section].setdefault(group, {})[constant.key] = float(value)
     for key in ("matmul_efficiency", "attention_efficiency", "float8_speed"):
         data["kernels"]["h200-sxm"][key] *= data["kernels"]["h100-sxm"][key] / base["kernels"]["h100-sxm"][key]
+    for device, relative in _SAME_CHIP.items():
+        data["kernels"][device]["float8_launches"] = data["kernels"][relative]["float8_launches"]
     for device, ratios in data.pop("relative").items():
         newest = data["kernels"]["tpu-v5p"]
         data["kernels"][device] = newest | {key: min(1, newest[key] * ratio) for key, ratio in ratios.items()}
@@ -174,7 +178,8 @@ class Fit:
             return False
         if constant.section != "frameworks":
             device = self._kernels_of[run.topology]
-            return constant.group in (device, "tpu-v5p" if device.startswith("tpu") else device, EVERY_DEVICE)
+            relative = "tpu-v5p" if device.startswith("tpu") else _SAME_CHIP.get(device)
+            return constant.group in (device, relative, EVERY_DEVICE)
         own = {"megatron": ["megatron"], "jax": ["xla"], "torch": ["torch", "uncompiled torch"]}
         return constant.group in ("all", "layers", *own[run.options.target])
 
