@@ -43,7 +43,7 @@ def _unchecked(workload: Workload, target: str, own: Checked | None, kinds: dict
         found.append("a plan for no framework")
     elif own is None and f"{target} on {device.platform}, dense" in kinds:
         found.append(f"experts in {framework(target).title}")
-    elif own is None:
+    elif own is None and device.name in nearest.devices:
         found.append(f"{framework(target).title} on {device.name}")
     if workload.precision not in nearest.precisions:
         found.append(f"the precision {workload.precision or workload.graph.dtype}")
