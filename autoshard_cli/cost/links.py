@@ -1,5 +1,6 @@
 """What a collective costs on the levels of the topology that its group spans."""
 
+from functools import lru_cache
 from itertools import accumulate
 from math import inf, isnan, log2, prod
 from operator import mul
@@ -10,6 +11,7 @@ import numpy as np
 from autoshard_cli.cluster.groups import Axis, aligned_unit, axes_of, reach
 from autoshard_cli.cluster.topology import LARGEST_SERVER, Topology
 from autoshard_cli.sharding.layout import Floats, Ints, Matrix, bits
+from autoshard_cli.sharding.matrices import Matrices, by_row, matrices_of
 
 GATHER, REDUCE, ALL_TO_ALL, NEIGHBOUR = _PATTERNS = range(4)
 _PATTERN = {
@@ -49,26 +51,30 @@ class Links:
         self.topology = topology
         self.tuning = topology.tuning
         self._units = [1, *accumulate((level.size for level in topology.levels), mul)]
-        self._tables: dict[tuple[Matrix, int], Floats] = {}
-        self._prices: dict[tuple[tuple[Axis, ...], int], Floats] = {}
+        self._tables, self._prices = _known(topology)
 
     def price(self, matrix: Matrix, masks: Ints, copies: int = 1) -> Price:
         """`copies` is for an AllToAll of routed tokens: its buffer holds each token so many times."""
-        if (matrix, copies) not in self._tables:
-            self._tables[matrix, copies] = np.full((2, len(_PATTERNS), 1 << len(matrix)), np.nan)
-        table = self._tables[matrix, copies]
-        found = table.take(masks, 2)
+        return self.price_on(matrices_of(matrix), masks, copies)
+
+    def price_on(self, matrices: Matrices, masks: Ints, copies: int = 1) -> Price:
+        if (table := self._tables.get((matrices, copies))) is None:
+            table = np.full((2, len(_PATTERNS), len(matrices.distinct) << matrices.axes), np.nan)
+            self._tables[matrices, copies] = table
+        groups = matrices.groups(masks)
+        found = table.take(groups, 2)
         if isnan(found[0, 0].sum()):
-            for mask in set(masks[np.isnan(found[0, 0])].tolist()):
-                table[..., mask] = self._group(axes_of(matrix, bits(mask)), copies)
-            found = table.take(masks, 2)
+            for group in set(groups[np.isnan(found[0, 0])].tolist()):
+                axes = _axes(matrices.distinct[group >> matrices.axes], group & matrices.everything)
+                table[..., group] = self._group(axes, copies)
+            found = table.take(groups, 2)
         latency, rate = found
         return Price(latency, rate, self.bucket_bytes or np.inf, self.tuning.fill_share, self.tuning.collective_seconds)
 
-    def between_stages(self, stage_devices: int) -> Price:
+    def between_stages(self, stage_devices: int | Ints) -> Price:
         """Of ranks at the same place in neighbouring stages, on the slowest link between any two."""
-        stages = self.topology.devices // stage_devices
-        latency, rate = self._group(axes_of((stages, stage_devices), [0]))
+        found = by_row(lambda each: self._group(axes_of((self.topology.devices // each, each), [0])), stage_devices)
+        latency, rate = found[..., 0] if isinstance(stage_devices, int) else found
         return Price(latency, rate, np.inf, self.tuning.fill_share, self.tuning.collective_seconds)
 
     def _group(self, axes: tuple[Axis, ...], copies: int = 1) -> Floats:
@@ -139,3 +145,14 @@ class Links:
         """A slice is as near a cube as can be, and a group fills one axis before the next."""
         in_slice = min(self.topology.devices, self.topology.levels[0].size)
         return max(1.0, min(log2(members), self.tuning.torus_axes * log2(members) / log2(in_slice)))
+
+
+@lru_cache(maxsize=2)
+def _known(topology: Topology) -> tuple[dict[tuple[Matrices, int], Floats], dict[tuple[tuple[Axis, ...], int], Floats]]:
+    """Prices by mask and by group. They are the hardware's, so the frameworks share them."""
+    return {}, {}
+
+
+@lru_cache(maxsize=1 << 16)
+def _axes(matrix: Matrix, mask: int) -> tuple[Axis, ...]:
+    return axes_of(matrix, bits(mask))

@@ -11,7 +11,8 @@ from autoshard_cli.cost.optimizer import state_bytes
 from autoshard_cli.ops.registry import Family
 from autoshard_cli.ops.rule import Role
 from autoshard_cli.sharding.candidates import Candidates
-from autoshard_cli.sharding.layout import Floats, Matrix, group_sizes
+from autoshard_cli.sharding.layout import Floats
+from autoshard_cli.sharding.matrices import Matrices
 from autoshard_cli.sharding.moves import Moves
 from autoshard_cli.sharding.site import Use
 from autoshard_cli.sharding.storage import Action
@@ -42,7 +43,7 @@ class MemoryModel:
     def edge(self, edge: Edge) -> Costs:
         use = edge.use
         regathers = self.habits.regathers_activations and not edge.is_routed
-        working, held, kept, copied = edge.bytes * _shares(edge.matrix, edge.moves, regathers)
+        working, held, kept, copied = edge.bytes * _shares(edge.matrices, edge.moves, regathers)
         if not use.saves or self._weighted_early(use):
             return {Channel.WORKING: working}
         if use.first and use.source_saves:
@@ -90,12 +91,12 @@ class MemoryModel:
 
 
 @lru_cache(maxsize=4096)
-def _shares(matrix: Matrix, moves: Moves, regathers: bool) -> Floats:
+def _shares(matrices: Matrices, moves: Moves, regathers: bool) -> Floats:
     """Of the whole tensor, for each move: its buffer, the source's slice, what is kept, and that if it is a copy."""
-    p, sizes = moves.phases, group_sizes(matrix)
-    held = 1 / sizes.take(p.cut)
-    kept = 1 / sizes.take(np.where(p.gather * regathers, p.before_gather, p.after_gather | p.late))
-    working = p.travels * np.maximum(1 / sizes.take(p.after_gather), held)
+    p, sizes = moves.phases, matrices.sizes
+    held = 1 / sizes(p.cut)
+    kept = 1 / sizes(np.where(p.gather * regathers, p.before_gather, p.after_gather | p.late))
+    working = p.travels * np.maximum(1 / sizes(p.after_gather), held)
     return np.array(
         [working, held, kept, kept * ((p.scatter | p.reduce | p.exchange | p.gather * (not regathers)) != 0)]
     )

@@ -1,8 +1,7 @@
 """What a cost model is asked, and the facts about edges and parameters that it is given."""
 
 from dataclasses import dataclass
-from functools import cached_property
-from math import prod
+from functools import cached_property, lru_cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -10,8 +9,9 @@ import numpy as np
 from autoshard_cli.cost.channels import Costs
 from autoshard_cli.ops.dtypes import WIDTHS
 from autoshard_cli.sharding.candidates import Candidates, Placements
-from autoshard_cli.sharding.collectives import Forward, shard_replicas
-from autoshard_cli.sharding.layout import Floats, Ints, Matrix, group_sizes
+from autoshard_cli.sharding.collectives import Forward, Shards, shard_replicas
+from autoshard_cli.sharding.layout import Bools, Floats, Ints
+from autoshard_cli.sharding.matrices import Matrices, by_row, distinct_rows
 from autoshard_cli.sharding.moves import Moves
 from autoshard_cli.sharding.site import Site, Stored, Use
 from autoshard_cli.sharding.storage import Event, Storage, Usage, events
@@ -30,9 +30,9 @@ class Edge(NamedTuple):
     """The distinct moves of one use of a tensor."""
 
     use: Use
-    matrix: Matrix
+    matrices: Matrices
     moves: Moves
-    bytes: int  # of the whole tensor, in one microbatch
+    bytes: Floats  # of the whole tensor, in one microbatch
 
     @property
     def gradient(self) -> bool:
@@ -45,7 +45,15 @@ class Edge(NamedTuple):
         return source is not None and None not in (source.expert, self.use.target.expert)
 
     def slice_bytes(self, cut: Ints) -> Floats:
-        return self.bytes / group_sizes(self.matrix)[cut]
+        return self.bytes / self.matrices.sizes(cut)
+
+
+class Sharing(NamedTuple):
+    """The replicas that gather a parameter's shards, and those that mirror them, as masks."""
+
+    matrices: Matrices
+    gatherers: Ints
+    mirrors: Ints
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +63,8 @@ class Replicas:
     stored: Stored
     storage: Storage
     family: Placements
-    passes: int
+    accumulates: bool | Bools  # the step has several microbatches
+    groups: Ints | None = None  # for each placement, in place of the storage's own `group`
 
     @property
     def width(self) -> int:
@@ -77,43 +86,64 @@ class Replicas:
     def mask(self) -> Ints:
         """The axes along which devices hold the same slice."""
         cut: Ints = self.family.masks @ self.stored.site.incidence[:, self.stored.port]
-        return cut ^ ((1 << len(self.family.matrix)) - 1)
+        return cut ^ self.family.matrices.everything
 
     @cached_property
     def count(self) -> Ints:
-        return group_sizes(self.family.matrix)[self.mask]
+        return self.family.matrices.sizes(self.mask)
 
     @cached_property
     def elements(self) -> Floats:
         """In one slice."""
         site = self.stored.site
-        return site.elements(site.ports[self.stored.port], 1) / (prod(self.family.matrix) // self.count)
+        return site.elements(site.ports[self.stored.port], 1) / (self.family.matrices.devices // self.count)
 
     @cached_property
     def shards(self) -> Ints:
         """Into how many parts the storage cuts a slice."""
+        return self.sharing.matrices.sizes(self.sharing.gatherers)
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.groups is not None or self.group > 0
+
+    @cached_property
+    def sharing(self) -> Sharing:
+        family, site, nobody = self.family, self.stored.site, np.zeros_like(self.mask)
         if not self.storage.is_sharded:
-            return np.ones_like(self.count)
-        site, size, matrix = self.stored.site, self.group, self.family.matrix
-        wanted = self.count
-        if size:
-            possible = np.array([shard_replicas(matrix, mask, size) is not None for mask in self.mask.tolist()])
-            wanted = np.where(possible, np.where(self.count % size, self.count, size), 1)
+            return Sharing(family.matrices, nobody, self.mask)
+        found = Sharing(family.matrices, self.mask, nobody)
+        if self.is_grouped:
+            sizes = nobody + self.group if self.groups is None else self.groups
+            found = _in_groups(family.matrices, self.mask.tobytes(), sizes.tobytes())
         if not self.storage.by_rows:
-            return wanted
-        rows = list((site.ports[self.stored.port] or [()])[0])
-        extent = site.elements((tuple(rows),), 1) // group_sizes(matrix)[self.family.masks[:, rows].sum(1)]
-        return np.where(extent % wanted == 0, wanted, 1)
+            return found
+        rows = (site.ports[self.stored.port] or [()])[0]
+        divides = site.elements((rows,), 1) // family.pieces(rows) % found.matrices.sizes(found.gatherers) == 0
+        return Sharing(found.matrices, found.gatherers * divides, found.mirrors | found.gatherers * ~divides)
 
     def events(self, policy: Policy) -> tuple[Event, ...]:
         usage = Usage(
             training=policy.training,
             trained=self.stored.trained,
             read_in_backward=any(self.stored.site.gradients),
-            accumulates=self.passes > 1,
+            accumulates=bool(np.any(self.accumulates)) if self.storage.by_rows else False,
             regathers_rows=policy.regather_shards,
         )
         return events(self.storage, usage)
+
+
+@lru_cache(maxsize=256)
+def _in_groups(matrices: Matrices, masks: bytes, sizes: bytes) -> Sharing:
+    """Where replicas cannot form groups of that size, each keeps the whole."""
+    groups, size = matrices.groups(np.frombuffer(masks, np.int64)), np.frombuffer(sizes, np.int64)
+    first, sort = distinct_rows(groups, size)
+    found = []
+    for group, each in zip(groups[first].tolist(), size[first].tolist(), strict=True):
+        matrix, mask = matrices.distinct[group >> matrices.axes], group & matrices.everything
+        found.append(shard_replicas(matrix, mask, each) or Shards(matrix, 0, mask))
+    finer, gatherers, mirrors = zip(*found, strict=True)
+    return Sharing(Matrices(finer, sort), np.array(gatherers).take(sort), np.array(mirrors).take(sort))
 
 
 class CostModel(Protocol):
@@ -134,13 +164,12 @@ def forward_group(site: Site, family: Placements, step: Forward) -> Ints:
     """The axes of a forward step's group, for each placement; none where the step does not happen."""
     group: Ints = family.masks[:, step.over].sum(1)
     if site.rule.cross_batch is not None:
-        group = group * (family.masks[:, site.rule.cross_batch] != (1 << len(family.matrix)) - 1)
+        group = group * (family.masks[:, site.rule.cross_batch] != family.matrices.everything)
     return group
 
 
-def forward_bytes(site: Site, passes: int, family: Placements, step: Forward) -> Floats:
+def forward_bytes(site: Site, passes: int | Ints, family: Placements, step: Forward) -> Floats:
     """The larger of one device's input and output."""
-    factors = [f for dim in step.payload for f in dim]
-    pieces = group_sizes(family.matrix)[family.masks[:, factors].sum(1)]
-    size: Floats = site.elements(step.payload, passes) * step.element_bytes / pieces
+    elements = by_row(lambda each: site.elements(step.payload, each), passes)
+    size: Floats = elements * step.element_bytes / family.pieces([factor for dim in step.payload for factor in dim])
     return size

@@ -10,8 +10,9 @@ from autoshard_cli.cost.channels import Channel, Costs
 from autoshard_cli.cost.model import CostModel, Edge, Replicas
 from autoshard_cli.sharding.candidates import Candidates
 from autoshard_cli.sharding.layout import Floats, Ints, Matrix
-from autoshard_cli.sharding.moves import Moves, Rows, moves_between, moves_through_whole, refine_alike
-from autoshard_cli.sharding.site import Stored, Use
+from autoshard_cli.sharding.matrices import matrices_of
+from autoshard_cli.sharding.moves import Moves, Rows, moves_between, moves_in_pairs, moves_through_whole, refine_alike
+from autoshard_cli.sharding.site import Site, Stored, Use
 from autoshard_cli.sharding.storage import Storage
 
 _CACHED = 8192
@@ -54,10 +55,25 @@ class Tabulator:
         """Its user matters only by the layout that it gives the parameter, which many recipes have in common."""
         if user.count > 1:
             return self._parameter(stored, storages, user)
-        key = (stored, storages, user.passes, user.layouts(stored.port)[0].coarsest())
+        key = (stored, storages, int(user.passes), user.layouts(stored.port)[0].coarsest())
         if key not in self._settled_parameters:
             self._settled_parameters[key] = self._each_storage(stored, storages, user)
         return self._settled_parameters[key]
+
+    def in_pairs(self, subject: Site | Use | Replicas, *ends: Candidates) -> Costs:
+        """A term under many recipes: each has the candidate in one row of each of its `ends`."""
+        first, last = ends[0], ends[-1]
+        if isinstance(subject, Site):
+            return self._costs(lambda model: model.operator(first))
+        if isinstance(subject, Replicas):
+            return self._costs(lambda model: model.parameter(subject, first, slice(None)))
+        if len(ends) == 1:
+            return self._costs(lambda model: model.arrival(subject, first, subject.arrival_port))
+        (sources,), (targets,) = first.families, last.families
+        roles = first.roles(sources, subject.source_port), last.roles(targets, subject.target_port)
+        moves = moves_in_pairs(*roles, self._all_to_all)
+        edge = Edge(subject, targets.matrices, moves, last.whole_bytes[subject.target_port])
+        return self._costs(lambda model: model.edge(edge))
 
     def _operator(self, candidates: Candidates) -> Table:
         if candidates.replica:
@@ -65,7 +81,7 @@ class Tabulator:
         return _table([self._ask(lambda model: model.operator(candidates), candidates.count)], _row(candidates.count))
 
     def _arrival(self, use: Use, source: Candidates) -> Table:
-        port = use.target_port if use.source is None else use.source_port
+        port = use.arrival_port
         return _table([self._ask(lambda model: model.arrival(use, source, port), source.count)], _row(source.count))
 
     def _edge(self, use: Use, source: Candidates, target: Candidates) -> Table:
@@ -73,12 +89,12 @@ class Tabulator:
             return self.edge(use, source.replica, target.replica)
         parts: list[tuple[Costs, int]] = []
         blocks: list[list[Ints]] = []
-        entries, size = 0, target.site.port_bytes(target.passes)[use.target_port]
+        entries, size = 0, target.whole_bytes[use.target_port]
 
         def costed(matrix: Matrix, moves: Moves) -> Ints:
             """The entry of each pair."""
             nonlocal entries
-            edge, first = Edge(use, matrix, moves, size), entries
+            edge, first = Edge(use, matrices_of(matrix), moves, size), entries
             parts.append(self._ask(lambda model: model.edge(edge), len(moves.phases.cut)))
             entries += len(moves.phases.cut)
             self.work += 10 * moves.index.size
@@ -103,17 +119,20 @@ class Tabulator:
         for storage in storages:
             start = 0
             for family in user.families:
-                replicas = Replicas(stored, storage, family, user.passes)
+                replicas = Replicas(stored, storage, family, accumulates=bool(user.passes > 1))
                 rows = slice(start, start := start + len(family.factors))
                 parts.append(self._ask(lambda m: m.parameter(replicas, user, rows), len(family.factors)))  # noqa: B023
         return _table(parts, _row(len(storages) * user.count).reshape(-1, user.count))
 
     def _ask(self, question: Callable[[CostModel], Costs], count: int) -> tuple[Costs, int]:
         self.work += _QUESTION_WORK + 300 * count
+        return self._costs(question), count
+
+    def _costs(self, question: Callable[[CostModel], Costs]) -> Costs:
         costs: dict[Channel, Floats | float] = {}
         for model in self._models:
             costs.update(question(model))
-        return costs, count
+        return costs
 
 
 @lru_cache(_CACHED)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from functools import lru_cache
-from math import prod, sqrt
 
 import numpy as np
 
@@ -15,8 +14,9 @@ from autoshard_cli.cost.model import Edge, Policy, Replicas, forward_bytes, forw
 from autoshard_cli.cost.parameter_state import state_seconds
 from autoshard_cli.cost.profile import Profile
 from autoshard_cli.sharding.candidates import Candidates, Placements
-from autoshard_cli.sharding.collectives import forward_steps, shard_replicas
-from autoshard_cli.sharding.layout import Floats, Matrix, group_sizes
+from autoshard_cli.sharding.collectives import forward_steps
+from autoshard_cli.sharding.layout import Floats
+from autoshard_cli.sharding.matrices import Matrices
 from autoshard_cli.sharding.moves import Moves
 from autoshard_cli.sharding.site import Use
 from autoshard_cli.sharding.storage import Action, Event
@@ -32,7 +32,7 @@ class TimeModel:
         self.links = Links(topology, habits.bucket_bytes)
         self.roofline = Roofline(topology, habits, profile)
         self._move_terms = lru_cache(maxsize=4096)(self._terms)
-        self._between_stages = lru_cache(maxsize=None)(self.links.between_stages)
+        self._between_stages = lru_cache(maxsize=4096)(lambda matrices: self.links.between_stages(matrices.devices))
 
     def operator(self, candidates: Candidates) -> Costs:
         site = candidates.site
@@ -45,7 +45,7 @@ class TimeModel:
             seconds = np.zeros((2, len(family.factors)))
             for step in forward_steps(site, family.finish):
                 if step.kind != "RealDiv":
-                    price = self.links.price(family.matrix, forward_group(site, family, step))
+                    price = self.links.price_on(family.matrices, forward_group(site, family, step))
                     size = forward_bytes(site, candidates.passes, family, step)
                     # A kernel waits for its own exchanges; only the sum that completes its output can overlap.
                     exposed = 1 - self.habits.activation_overlap * (step.exchange is None)
@@ -57,16 +57,16 @@ class TimeModel:
 
     def arrival(self, use: Use, source: Candidates, port: int) -> Costs:
         """Only the bytes hide behind compute. Starting a send and its latency are paid for every chunk."""
-        price = self._between_stages(source.devices)
+        price = self._between_stages(source.families[0].matrices)
         seconds, fixed = (price.seconds("NeighborExchange", size) for size in (source.slice_bytes[port], 0.0))
         return {Channel.SEND: seconds - self.habits.pipeline_overlap * (seconds - fixed)}
 
     def edge(self, edge: Edge) -> Costs:
         use, habits, routed = edge.use, self.habits, edge.is_routed
-        terms = self._move_terms(edge.matrix, edge.moves, routed)
+        terms = self._move_terms(edge.matrices, edge.moves, routed)
         if terms is None:
             return {}
-        summing, exchanging, gathering = terms @ np.array([1.0, sqrt(edge.bytes), edge.bytes], float)
+        summing, exchanging, gathering = terms[0] + terms[1] * np.sqrt(edge.bytes) + terms[2] * edge.bytes
         if self._is_ring(use):
             # Keys and values each pass round while half of the attention runs. Backward sends their gradients too.
             attention = self._seconds_beside(edge, use.target.rule.flops / 4)
@@ -97,26 +97,27 @@ class TimeModel:
             return False
         return target.sequence is not None and not target.incidence[target.sequence, use.target_port]
 
-    def _seconds_beside(self, edge: Edge, flops: float) -> float:
+    def _seconds_beside(self, edge: Edge, flops: float) -> Floats | float:
         """One device's, in the microbatch, for its share of `flops` over the whole batch."""
         target = edge.use.target
         if not flops or target.batch is None:
             return 0.0
         microbatch = edge.bytes / target.port_bytes(1)[edge.use.target_port]
-        return flops * microbatch / (prod(edge.matrix) * self.roofline.matmul_rate(target))
+        return flops * microbatch / (edge.matrices.devices * self.roofline.matmul_rate(target))
 
-    def _terms(self, matrix: Matrix, moves: Moves, routed: bool) -> Floats | None:
-        """[sum, exchange or gather, move, power]: `Price.seconds` by powers of the root of the whole's bytes."""
+    def _terms(self, matrices: Matrices, moves: Moves, routed: bool) -> Floats | None:
+        """[power; sum, exchange or gather; move]: `Price.seconds` by powers of the root of the whole's bytes."""
         p = moves.phases
         if not p.groups.any():
             return None
-        price = self.links.price(
-            matrix, p.groups, self.profile.top_k if routed and self.habits.dispatches_by_node else 1
+        price = self.links.price_on(
+            matrices, p.groups, self.profile.top_k if routed and self.habits.dispatches_by_node else 1
         )
-        latency, rate = price.latency[_PHASES], price.rate[_PHASES] / group_sizes(matrix).take(p.buffers)
+        latency, rate = price.latency[_PHASES], price.rate[_PHASES] / matrices.sizes(p.buffers)
         fixed = latency + price.launch_seconds * (latency > 0)
-        terms = np.stack([fixed, price.fill_share * np.sqrt(latency * rate), rate], axis=-1)
-        return np.array([terms[0] + terms[1], terms[2], terms[3]])
+        terms = np.array([fixed, price.fill_share * np.sqrt(latency * rate), rate])
+        terms[:, 1] += terms[:, 0]
+        return terms[:, 1:]
 
     def parameter(self, replicas: Replicas, user: Candidates, rows: slice) -> Costs:
         """Parameter traffic is prefetched, so it hides behind its share of one microbatch's compute."""
@@ -144,7 +145,7 @@ class TimeModel:
         for (backward, often), seconds in traffic.items():
             costs[_parameter_channel(backward, often)] += self._exposed(seconds, 2 * forward if backward else forward)
         if stored.trained:
-            costs[Channel.TIE] = self._between_stages(user.devices).seconds("NeighborExchange", gradient)
+            costs[Channel.TIE] = self._between_stages(replicas.family.matrices).seconds("NeighborExchange", gradient)
         return costs
 
     def gather_width(self, replicas: Replicas) -> float:
@@ -166,26 +167,17 @@ class TimeModel:
         highest = self.habits.sums_after_backward
         return "AllReduce" if sums and highest is not None and zero <= highest else None
 
-    def _exposed(self, traffic: Floats | float, compute: float) -> Floats | float:
+    def _exposed(self, traffic: Floats | float, compute: Floats | float) -> Floats | float:
         return _less_hidden(traffic, self.habits.parameter_overlap, compute)
 
     def _groups(self, replicas: Replicas) -> tuple[Price | None, Price | None]:
         """Of the devices that gather a parameter's shards, and of those that mirror them."""
-        matrix, size = replicas.family.matrix, replicas.group
-        if not (size or replicas.storage.by_rows):
-            price = self.links.price(matrix, replicas.mask)
-            return (price, None) if replicas.storage.zero else (None, price)
-        sharded = replicas.shards > 1
-        if not size:
-            gatherers = replicas.mask * sharded
-            return self.links.price(matrix, gatherers), self.links.price(matrix, replicas.mask ^ gatherers)
-        prices = []
-        for mask, is_sharded in zip(replicas.mask.tolist(), sharded, strict=True):
-            fine, *masks = (is_sharded and shard_replicas(matrix, mask, size)) or (matrix, 0, mask)
-            prices.append(self.links.price(fine, np.array(masks)))
-        latency, rate = np.array([price[:2] for price in prices]).transpose(1, 3, 2, 0)
-        gatherers_price, mirrors_price = (prices[0]._replace(latency=latency[at], rate=rate[at]) for at in (0, 1))
-        return gatherers_price, mirrors_price
+        (matrices, gatherers, mirrors), storage = replicas.sharing, replicas.storage
+        has_mirrors = not storage.zero or replicas.is_grouped
+        return (
+            self.links.price_on(matrices, gatherers) if storage.is_sharded else None,
+            self.links.price_on(matrices, mirrors) if has_mirrors else None,
+        )
 
 
 def _parameter_channel(backward: bool, every_microbatch: bool) -> Channel:
@@ -194,6 +186,6 @@ def _parameter_channel(backward: bool, every_microbatch: bool) -> Channel:
     return Channel.PARAMETER_BACKWARD if backward else Channel.PARAMETER_FORWARD
 
 
-def _less_hidden(traffic: Floats | float, share: float, compute: float) -> Floats | float:
+def _less_hidden(traffic: Floats | float, share: float, compute: Floats | float) -> Floats | float:
     """A share of the traffic hides, as far as the compute beside it lasts."""
     return traffic - np.minimum(share * traffic, compute) if share else traffic

@@ -1,8 +1,9 @@
 """A framework: what it can run, what that costs and keeps, and how a plan is written out for it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from types import MappingProxyType
 from typing import Literal
 
 from autoshard_cli.cluster.topology import Device, Platform, Topology
@@ -78,6 +79,7 @@ class Framework:
     one_mesh = False  # the pins' device matrices must lie on the mesh too
     open_sums = True  # partial sums travel along edges, and consumers share a redistribution
     storages: tuple[Storage, ...] = tuple(map(Storage, range(4)))  # tried under `--zero auto`, the plainest first
+    lacked_degrees: Mapping[str, str] = MappingProxyType({})  # those of a recipe that must be 1, and why
     has_meshes_too = False  # where no recipe fits, `runtime` has another for the workload with `free_layouts`
     counts_stage_memory = False  # it overrides `stage_memory`
 
@@ -107,6 +109,9 @@ class Framework:
         for technique in workload.techniques:
             if technique not in self.techniques:
                 yield self.cannot(f"--{technique}", "Leave it out, or leave --target to choose.")
+        for name, reason in self.lacked_degrees.items():
+            if (degree := getattr(configuration.recipe, name, 1)) > 1:
+                yield self.cannot(f"{name}={degree}: {reason}", f"Leave {name} out of the recipe.")
         if self.layouts == "recipes":
             yield from self._beyond_recipes(workload, configuration, plan)
 

@@ -10,8 +10,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from autoshard_cli.figures import duration, size
 from autoshard_cli.plan.schema import Plan
 
@@ -131,6 +129,8 @@ def table_keys(module: str) -> list[str]:
 
 
 def render(template: str, plan: Plan, **values: Any) -> str:
+    import jinja2  # planning alone needs no template
+
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES),
         undefined=jinja2.StrictUndefined,

@@ -31,3 +31,9 @@ def is_float(dtype: str) -> bool:
 def widest(dtypes: Iterable[str]) -> str:
     """The type of a result: floats win over integers, and integers over booleans."""
     return max(dtypes, key=lambda dtype: (is_float(dtype), dtype != "bool", WIDTHS[dtype]))
+
+
+def parse_float_dtype(text: str) -> str:
+    if not is_float(dtype := parse_dtype(text)):
+        raise InputError(f"dtype {text!r} is not a float type", f"Use {', '.join(FLOAT_WIDTHS)}.")
+    return dtype

@@ -29,7 +29,7 @@ def time_by_kind(solution: Solution) -> dict[str, float]:
         "parameter_traffic": in_passes[PARAMETER].sum(),
         "gradient_sync": in_step[Channel.SYNC] + evaluator.ties[once] @ values[:, Channel.TIE],
         "pipeline_sends": passes * (1 + evaluator.training) * evaluator.sends[each] @ values[:, Channel.SEND],
-        "bubble": np.delete(stage_seconds, each).sum() / evaluator.partition.interleave,
+        "bubble": evaluator.partition.turns(passes, each) @ stage_seconds - passes * stage_seconds[each],
         "optimizer": in_step[Channel.UPDATE],
     }
     return {kind: float(figure) for kind, figure in seconds.items()}

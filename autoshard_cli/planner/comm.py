@@ -44,7 +44,7 @@ class Communication:
             problem.candidates(self.cost_graph.sources[name].variable).families,
         )
         assert isinstance(stored, Stored)
-        return self._replicas(stored, self.solution.storage(variable), family, problem.passes)
+        return self._replicas(stored, self.solution.storage(variable), family, problem.passes > 1)
 
     def stages_using(self, name: str) -> list[int]:
         return sorted({self.stage_of[position] for position, _ in self.graph.consumers[name]})

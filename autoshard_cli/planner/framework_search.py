@@ -160,7 +160,7 @@ class FrameworkSearch:
     def _has_recipe(self) -> bool:
         space = AdmittedRecipes(self.recipes, self.schedules)
         recipes = (each for stages in self.schedules.stage_counts for each in self.recipes.outside_experts(stages))
-        return any(space.admits(each, None) for each in recipes)
+        return any(space.admits(each) for each in recipes)
 
     def _bound_for_heuristics(self) -> float:
         """The exact search's, on graphs so small that it costs next to nothing."""

@@ -14,9 +14,9 @@ from autoshard_cli.plan.schema import Configuration
 from autoshard_cli.planner.configuration import common_storage, configured, fsdp_of
 from autoshard_cli.planner.request import Request
 from autoshard_cli.planner.schedules import Schedules
+from autoshard_cli.search.drafts import Setting
 from autoshard_cli.search.pipeline_table import PipelineTable, table_of
-from autoshard_cli.search.recipes import Setting
-from autoshard_cli.sharding.recipe import Degrees, RecipeLayout
+from autoshard_cli.sharding.recipe import Degrees, layout_of
 from autoshard_cli.sharding.storage import Storage
 
 
@@ -103,9 +103,10 @@ class AdmittedRecipes:
         self._recipes, self._schedules, self._must_run = recipes, schedules, must_run
         self.table = cache(self._table)
         self.admits = cache(self._admits)
-        self._on_grid = cache(self._recipes_on)
         self._replicas = cache(self._suited_replicas)
-        self._most_passes = cache(schedules.most_passes)
+        self._dense = cache(self._outside_experts)
+        self.most_passes = cache(schedules.most_passes)
+        self.most_interleave = schedules.most_interleave
         self._common = cache(self._common_storage)
         self._with_stages = cache(self._storages_with)
 
@@ -114,27 +115,22 @@ class AdmittedRecipes:
             yield from ((stages, passes) for passes in self._schedules.passes if self._replicas(stages, passes))
 
     def expert_grids(self, stages: int) -> Sequence[Degrees]:
-        return self._recipes.expert_grids(stages)
+        return self._without_lacked(self._recipes.expert_grids(stages))
 
-    def recipes(self, grid: Degrees, passes: int) -> list[Degrees]:
-        found = self._on_grid(grid)
-        return [each for each in found if each.dp in self._replicas(grid.pp, passes)]
+    def recipes(self, stages: int, passes: int, sp: int, tp: int) -> list[Degrees]:
+        replicas = self._replicas(stages, passes)
+        found = [each for each in self._dense(stages) if each.dp in replicas]
+        if not self._recipes.structure.experts.factors:
+            return found
+        return [each for each in found if each.sp == sp and (sp or each.tp == tp)]
 
-    def most_passes(self, degrees: Degrees) -> int:
-        return self._most_passes(degrees.dp, degrees.pp)
+    def storages(self, stages: int) -> Sequence[Storage]:
+        return self._with_stages(stages)
 
-    def storages(self, degrees: Degrees) -> Sequence[Storage]:
-        return self._with_stages(degrees.pp)
-
-    def in_smaller_groups(self, degrees: Degrees, storage: Storage) -> Storage | None:
+    def shard_devices(self, stages: int, storage: Storage) -> Sequence[int]:
         if self.request.options.recipe or not storage.zero or not self._must_run:
-            return None
-        replicas, has_experts = degrees.dp * degrees.cp, bool(self._recipes.structure.experts.factors)
-        sizes = (size for size in divisors(replicas)[1:] if size < (storage.group or replicas))
-        size = max((each for each in sizes if each * degrees.tp % (degrees.ep * degrees.etp) == 0), default=None)
-        if size is None:
-            return None
-        return Storage.of(storage.zero, degrees.recipe(size)) if has_experts else storage._replace(group=size)
+            return ()
+        return divisors(self.request.devices // stages)[-2:0:-1]
 
     def admits_plan(self, setting: Setting) -> bool:
         return not self._must_run or self.request.framework.admits(self.request.workload, self._configured(setting))
@@ -143,17 +139,15 @@ class AdmittedRecipes:
         return self._schedules.stage_counts
 
     def _outside_experts(self, stages: int) -> Sequence[Degrees]:
-        return self._recipes.outside_experts(stages)
+        return self._without_lacked(self._recipes.outside_experts(stages))
 
-    def _recipes_on(self, grid: Degrees) -> Sequence[Degrees]:
-        found = self._outside_experts(grid.pp)
-        if not self._recipes.structure.experts.factors:
-            return found
-        alike = (each for each in found if each.sp == grid.sp and (grid.sp or each.tp == grid.tp))
-        return [Degrees(*each[:4], grid.ep, grid.etp, each.sp, each.context) for each in alike]
+    def _without_lacked(self, recipes: Sequence[Degrees]) -> Sequence[Degrees]:
+        for name in self.request.framework.lacked_degrees if self._must_run else ():
+            recipes = [each for each in recipes if getattr(each, name) == 1]
+        return recipes
 
     def _suited_replicas(self, stages: int, passes: int) -> set[int]:
-        counts = {degrees.dp for degrees in self._outside_experts(stages)}
+        counts = {degrees.dp for degrees in self._dense(stages)}
         return {replicas for replicas in counts if self._schedules.suits(passes, replicas, stages)}
 
     def _table(self, stages: int) -> PipelineTable | None:
@@ -168,10 +162,10 @@ class AdmittedRecipes:
                 distinct.setdefault(self._common(storage), storage)
         return list(distinct.values())
 
-    def _admits(self, degrees: Degrees, storage: Storage | None, accumulates: bool = False) -> bool:
+    def _admits(self, degrees: Degrees, storage: Storage | None = None, accumulates: bool = False) -> bool:
         framework = self.request.framework
         if framework.one_mesh:
-            layout = RecipeLayout.of(degrees, degrees.context, self._recipes.structure.head_groups)
+            layout = layout_of(degrees, self._recipes.structure.head_groups)
             if len(layout.axes) > framework.most_axes:
                 return False
         if not self._must_run:
@@ -213,7 +207,7 @@ class DataParallelism(AdmittedRecipes):
     def expert_grids(self, stages: int) -> Sequence[Degrees]:
         return [self._only]
 
-    def storages(self, degrees: Degrees) -> Sequence[Storage]:
+    def storages(self, stages: int) -> Sequence[Storage]:
         return [self._storage]
 
     def _stage_counts(self) -> Sequence[int]:

@@ -94,7 +94,7 @@ def _evaluator(cost_graph: CostGraph, saved: Plan) -> StepEvaluator:
             raise InputError(f"operator {op.name!r} reads a result of a later stage")
         if op.stage not in (None, chunks[position] % stages):
             raise InputError(f"operator {op.name!r} is now pinned to another stage", None, op.where)
-    partition = Partition(stages, interleave, np.array(chunks, np.int64))
+    partition = Partition.of(graph, stages, interleave, np.array(chunks, np.int64))
     mode = saved.schedule.recompute
     segments = np.where([op.recomputed for op in saved.ops], segments_of(cost_graph.analysis, partition, mode), -1)
     return StepEvaluator(cost_graph, partition, Recomputation(mode, segments))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
+from itertools import compress
 from math import gcd, lcm, prod
 
 import numpy as np
@@ -33,6 +34,7 @@ class Schedules:
         self.analysis = context.analysis
         self._layers = len(self.analysis.structure.layers)
         self.pipelines = cache(self._pipelines)
+        self._interleaves = cache(self._chunks_tried)
         self._pinned_replicas = cache(self._cut_by_pins)
 
     def of(self, spaces: Callable[[int], Sequence[Space | Chosen]], stages: Sequence[int]) -> list[ScheduleChoice]:
@@ -57,6 +59,9 @@ class Schedules:
 
     def most_passes(self, replicas: int, stages: int) -> int:
         return max(passes for passes in self.passes if self.suits(passes, replicas, stages))
+
+    def most_interleave(self, stages: int) -> int:
+        return max(self._interleaves(stages))
 
     def suits(self, passes: int, replicas: int, stages: int) -> bool:
         return self._divides(passes, replicas, self._pinned_replicas(stages))
@@ -170,7 +175,7 @@ class Schedules:
         accumulates = self.request.options.cost_model == "bytes" or self.request.admits(microbatches=2)
         return list(divisors(self.analysis.batch.size)) if accumulates else [1]
 
-    def _interleaves(self, stages: int) -> list[int]:
+    def _chunks_tried(self, stages: int) -> list[int]:
         asked = self.request.options.interleave
         if isinstance(asked, int):
             return [asked]
@@ -207,7 +212,13 @@ class Schedules:
         loads = [context.operator_seconds]
         if not request.plain and not request.options.recipe and context.operator_bytes.any():
             loads.append(context.operator_bytes)
-        return [equal, *(pipeline.balanced(self.analysis, each, stages, interleave) for each in loads)]
+        found = [equal, *(pipeline.balanced(self.analysis, each, stages, interleave) for each in loads)]
+        if even and stages * interleave <= self._layers:  # not every framework runs a chunk without a layer
+            bare = (cut and 0 in layers_by_chunk(self.analysis.structure, cut) for cut in found[1:])
+            found += [
+                pipeline.balanced(self.analysis, each, stages, interleave, True) for each in compress(loads, list(bare))
+            ]
+        return found
 
     def _replicas(self, space: Space | Chosen, stages: int) -> tuple[int, int]:
         """Into how many parts the mesh's data axes cut the batch, and the placements that are fixed."""

@@ -8,7 +8,7 @@ from autoshard_cli.errors import InputError, Location, did_you_mean
 from autoshard_cli.graph.builder import GraphBuilder
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.ops.declared import declare
-from autoshard_cli.ops.dtypes import FLOAT_WIDTHS, is_float, parse_dtype
+from autoshard_cli.ops.dtypes import parse_float_dtype
 from autoshard_cli.ops.registry import Definition
 from autoshard_cli.readers import limits
 from autoshard_cli.readers.document import Document
@@ -43,12 +43,6 @@ def read_graph(document: Document, dims: Mapping[str, int], dtype: str | None) -
         document.report("the graph has no operators", None, document.where("ops"))
     document.raise_problems()
     return builder.finish(loss, list(dict.fromkeys(filter(None, outputs))), sizes, file.notes)
-
-
-def parse_float_dtype(text: str) -> str:
-    if not is_float(dtype := parse_dtype(text)):
-        raise InputError(f"dtype {text!r} is not a float type", f"Use {', '.join(FLOAT_WIDTHS)}.")
-    return dtype
 
 
 def _file_dtype(document: Document, file: GraphFile) -> str:

@@ -10,9 +10,9 @@ from pathlib import Path
 from autoshard_cli.errors import InputError, Location
 from autoshard_cli.graph.model import Graph, Occasion
 from autoshard_cli.graph.transforms import without_loss
+from autoshard_cli.ops.dtypes import parse_float_dtype
 from autoshard_cli.readers.document import Document
 from autoshard_cli.readers.expressions import refuse_zeros
-from autoshard_cli.readers.graph_file import parse_float_dtype, read_graph
 
 _WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".gguf", ".h5", ".pkl")
 _HUB_NAME = re.compile(r"https?://.*|[\w-]+/[\w.-]+(?<!\.yaml)(?<!\.yml)(?<!\.json)", re.IGNORECASE)
@@ -85,4 +85,6 @@ def _read(source: str, dims: Mapping[str, int], dtype: str | None, occasion: Occ
     if isinstance(document.data, dict) and {"format_version", "origin"} <= document.data.keys():
         fix = f"Give the model that it was made for, and --plan {source}."
         raise InputError("a saved plan is not a model", fix, Location(document.file))
+    from autoshard_cli.readers.graph_file import read_graph
+
     return read_graph(document, dims, dtype)

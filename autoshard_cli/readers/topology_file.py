@@ -11,10 +11,10 @@ from typing import Any
 from autoshard_cli.cluster.topology import Device, Level, Topology
 from autoshard_cli.cluster.tuning import StackTuning, Tuning
 from autoshard_cli.errors import InputError, Location, did_you_mean
+from autoshard_cli.ops.dtypes import parse_float_dtype
 from autoshard_cli.readers import limits
 from autoshard_cli.readers.document import Document, read_document
 from autoshard_cli.readers.fields import FileSection
-from autoshard_cli.readers.graph_file import parse_float_dtype
 from autoshard_cli.readers.topology_format import DeviceEntry, LevelEntry, TopologyFile
 
 DEFAULT_PRESET = "h100-sxm"

@@ -32,20 +32,14 @@ class Schedule(NamedTuple):
         """Interleaving goes in rounds of one microbatch for each stage."""
         return self.interleave == 1 or (self.stages > 1 and self.microbatches % self.stages == 0)
 
-    def turns(self, slowest: int) -> NDArray[np.float64]:
-        """How often a step waits for each stage: the slowest runs every microbatch, and the others make the bubble."""
-        turns = np.full(self.stages, 1 / self.interleave)
-        turns[slowest] = self.microbatches
-        return turns
-
     def warm_up(self, stage: int) -> int:
         """The forward passes that a stage runs before it starts to alternate."""
         behind = self.stages - stage - 1
         return behind if self.interleave == 1 else 2 * behind + (self.interleave - 1) * self.stages
 
     def when_full(self) -> "Schedule":
-        """With no more microbatches than it takes to fill every stage."""
-        return self._replace(microbatches=min(self.microbatches, self.warm_up(0) + 1))
+        """With as many microbatches as it takes to fill every chunk, at the most."""
+        return self._replace(microbatches=min(self.microbatches, 2 * self.stages))
 
     def in_flight(self) -> NDArray[np.float64]:
         """For each chunk, the microbatches that it holds when its stage holds the most."""

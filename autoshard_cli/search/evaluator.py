@@ -137,7 +137,7 @@ class StepEvaluator:
         focus = Focus(int(each.argmax()), int(once.argmax()))
         memory = self.memory_by_place(values, passes)
         peak = int(memory.argmax())
-        turns = self.partition.schedule(passes).turns(focus.each)
+        turns = self.partition.turns(passes, focus.each)
         seconds = turns @ each + once[focus.once] + values[:, Channel.BARRED].sum()
         return Outcome(float(seconds), float(memory[peak]), focus, peak)
 
@@ -158,7 +158,7 @@ class StepEvaluator:
 
     def time_weights(self, passes: int, focus: Focus) -> Floats:
         last = np.eye(self.partition.stages)[focus.once]
-        return self.weights_of_stages(self.partition.schedule(passes).turns(focus.each), last)
+        return self.weights_of_stages(self.partition.turns(passes, focus.each), last)
 
     def weights_of_stages(self, turns: Floats, last: Floats) -> Floats:
         """Given how often a step waits for each stage's microbatch, and for its work after the last one."""

@@ -22,6 +22,22 @@ class Partition:
     stages: int
     interleave: int
     chunks: Ints  # of each operator; chunk c runs on stage c mod stages
+    stall: float = 1.0  # a microbatch takes so many times as long as the slowest stage needs for it
+
+    @classmethod
+    def of(cls, graph: Graph, stages: int, interleave: int, chunks: Ints) -> "Partition":
+        """Interleaved stages run their chunks in step, so in each turn all wait for the one with the most FLOPs.
+
+        Early stages are a turn or two ahead of late ones. So where turns differ, a deep pipeline also loses up to half
+        of the difference, except with two turns, whose forward and backward passes even each other out.
+        """
+        if interleave == 1:
+            return cls(stages, interleave, chunks)
+        flops = np.bincount(chunks, _flops(graph), stages * interleave).reshape(interleave, stages)
+        in_step, alone = flops.max(1).sum(), flops.sum(0).max()
+        if interleave > 2 and stages > 4:
+            in_step += np.ptp(np.sort(flops)[:, stages // 2]) * (1 / 2 - 2 / stages)
+        return cls(stages, interleave, chunks, round(float(in_step / alone), 12) if alone else 1.0)
 
     @cached_property
     def stage_of(self) -> Ints:
@@ -30,9 +46,15 @@ class Partition:
     def schedule(self, microbatches: int) -> Schedule:
         return Schedule(self.stages, self.interleave, microbatches)
 
+    def turns(self, microbatches: int, slowest: int) -> Floats:
+        """How often a step waits for each stage: the slowest runs every microbatch, and the others make the bubble."""
+        turns = np.full(self.stages, 1 / self.interleave)
+        turns[slowest] = microbatches * self.stall
+        return turns
+
 
 def whole(graph: Graph) -> Partition:
-    return _from_starts((0,), len(graph.ops), 1, 1)
+    return _from_starts((0,), graph, 1, 1)
 
 
 @lru_cache(maxsize=4)
@@ -52,28 +74,58 @@ def _last_cut(analysis: GraphAnalysis) -> int:
     return layer_spans(analysis)[-len(model.prediction_layers) - 1][1] + 1
 
 
-def balanced(analysis: GraphAnalysis, seconds: Floats, stages: int, interleave: int) -> Partition | None:
-    """Stages of nearly equal `seconds`, cut between layers where there are enough of those."""
-    count = len(analysis.sites)
-    starts = sorted({0, *(edge for first, last in layer_spans(analysis) for edge in (first, last + 1))} - {count})
-    last_cut = _last_cut(analysis)
-    starts = [start for start in starts if start <= last_cut]
-    if len(starts) < stages * interleave:
-        starts = [at for at in range(count) if at not in analysis.graph.constant_ops]
+def balanced(
+    analysis: GraphAnalysis, seconds: Floats, stages: int, interleave: int, layer_in_each: bool = False
+) -> Partition | None:
+    """Stages of nearly equal `seconds`, cut between layers where there are enough of those.
+
+    The embedding or the head may have a chunk to itself, unless there is to be a `layer_in_each`.
+    """
+    starts = _between_layers(analysis, layer_in_each)
+    if not (ends_between_layers := len(starts) >= stages * interleave):
+        starts = [at for at in range(len(analysis.sites)) if at not in analysis.graph.constant_ops]
     if len(starts) < stages * interleave:
         return None
     starts = [0, *starts[1 :: max(1, len(starts) // max(_MOST_UNITS, 2 * stages * interleave))]]
     loads = tuple(np.add.reduceat(seconds, starts).tolist())
+    if analysis.structure.layers and ends_between_layers:
+        sizes = _in_step(loads, stages, interleave)
+    else:
+        sizes = _balance(loads, stages * interleave, 1)
+    firsts = tuple(starts[unit] for unit in (0, *accumulate(sizes[:-1])))
+    return _from_starts(firsts, analysis.graph, stages, interleave)
+
+
+@lru_cache(maxsize=8)
+def _between_layers(analysis: GraphAnalysis, layer_in_each: bool) -> list[int]:
+    """The positions at which a chunk may start."""
+    spans = layer_spans(analysis)
+    edges = (
+        {first for first, _ in spans[1:]}
+        if layer_in_each
+        else {at for first, last in spans for at in (first, last + 1)}
+    )
+    return sorted(at for at in {0, *edges} if at <= _last_cut(analysis) and at < len(analysis.sites))
+
+
+@lru_cache(maxsize=512)
+def _in_step(loads: tuple[float, ...], stages: int, interleave: int) -> list[int]:
+    """The units in each chunk, for layers that are alike. In each turn, all stages have as many as can be.
+
+    The longer turns come last, where fewer microbatches are in flight. What a stage has more or less than the usual
+    one goes to the turn with the embedding or with the head.
+    """
     units = _balance(loads, stages, 1)
     if min(units) < interleave:
         units = _balance(loads, stages, interleave)
-    # The first and last units are often light, so a stage's spare units go to its chunks at that end.
-    sizes = [
-        (total + (turn if 2 * stage >= stages else interleave - 1 - turn)) // interleave
-        for turn in range(interleave)
-        for stage, total in enumerate(units)
-    ]
-    return _from_starts(tuple(starts[unit] for unit in (0, *accumulate(sizes[:-1]))), count, stages, interleave)
+    usual = max(interleave, max(units[1:-1], default=max(units) - 1))
+    by_stage = []
+    for stage, total in enumerate(units):
+        sizes = [(usual + turn) // interleave for turn in range(interleave)]
+        for turn in range(interleave) if stage == 0 else reversed(range(interleave)):
+            sizes[turn] = max(1, sizes[turn] + total - sum(sizes))
+        by_stage.append(sizes)
+    return [size for turn in zip(*by_stage, strict=True) for size in turn]
 
 
 def even(analysis: GraphAnalysis, stages: int, interleave: int) -> Partition | None:
@@ -92,7 +144,7 @@ def by_layers(analysis: GraphAnalysis, counts: Sequence[int], stages: int) -> Pa
     starts = [0, *(min(edges[layers], _last_cut(analysis)) for layers in accumulate(counts[:-1]))]
     if any(start >= end for start, end in pairwise([*starts, len(analysis.sites)])):
         raise InputError("stage_layers leaves a chunk with nothing to run")
-    return _from_starts(tuple(starts), len(analysis.sites), stages, len(counts) // stages)
+    return _from_starts(tuple(starts), analysis.graph, stages, len(counts) // stages)
 
 
 def pinned(graph: Graph, stages: int) -> Partition:
@@ -136,9 +188,15 @@ def _layer_ends(structure: Structure) -> Ints:
 
 
 @lru_cache(maxsize=512)
-def _from_starts(starts: tuple[int, ...], count: int, stages: int, interleave: int) -> Partition:
+def _from_starts(starts: tuple[int, ...], graph: Graph, stages: int, interleave: int) -> Partition:
     """Equal cuts are one object, so that whatever is worked out for them is shared."""
-    return Partition(stages, interleave, np.repeat(np.arange(len(starts)), np.diff([*starts, count])))
+    chunks = np.repeat(np.arange(len(starts)), np.diff([*starts, len(graph.ops)]))
+    return Partition.of(graph, stages, interleave, chunks)
+
+
+@lru_cache(maxsize=4)
+def _flops(graph: Graph) -> Floats:
+    return np.array([op.rule.flops * op.rule.work.density if op.rule.work else 0 for op in graph.ops], float)
 
 
 @lru_cache(maxsize=256)

@@ -4,13 +4,13 @@ Each way is a row. Its time is the evaluator's, less the sums of tied gradients.
 when a stage has run its last forward pass, less the temporaries, so neither is ever above the evaluator's.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from autoshard_cli.cost.channels import ONCE, PASS, REDONE, STATIC, Channel
+from autoshard_cli.cost.channels import ONCE, PASS, REDONE, STATIC, Channel, Costs
 from autoshard_cli.schedule.one_f_one_b import Schedule, stretch
 from autoshard_cli.search.cost_graph import CostGraph
 from autoshard_cli.search.evaluator import sent
@@ -22,6 +22,8 @@ from autoshard_cli.sharding.layout import Floats, Ints
 _SUMS = (PASS, REDONE, ONCE, STATIC, [Channel.SAVED], [Channel.HELD], [Channel.SEND])
 _PASS, _REDONE, _ONCE, _STATIC, _SAVED, _HELD, _SEND = range(len(_SUMS))
 _SUMMING = np.array([[float(channel in channels) for channels in _SUMS] for channel in Channel])[1:]
+_SUMS_WITH = [[at for at, channels in enumerate(_SUMS) if channel in channels] for channel in Channel]
+FIGURES = len(_SUMS)
 
 
 class Pipeline(NamedTuple):
@@ -48,6 +50,22 @@ def figures_of(values: Floats) -> Floats:
     return figures
 
 
+def add_figures(figures: Mapping[int, Floats], kind: int, costs: Costs) -> None:
+    """Each figure has an array [kind, recipe]."""
+    for channel, cost in costs.items():
+        for figure in _SUMS_WITH[channel]:
+            figures[figure][kind] += cost
+
+
+@lru_cache(maxsize=4)
+def checkpoints(cost_graph: CostGraph) -> Ints:
+    """The occurrences in which a tensor first arrives at a layer from outside it."""
+    _, position, previous, producer = cost_graph.occurrences[:, cost_graph.passed_on]
+    layers = segments_of(cost_graph.analysis, whole(cost_graph.graph), "full")
+    found: Ints = cost_graph.passed_on[(previous == producer) & (layers[producer] != layers[position])]
+    return found
+
+
 @lru_cache(maxsize=64)
 def table_of(cost_graph: CostGraph, pipelines: tuple[Pipeline, ...]) -> "PipelineTable":
     return PipelineTable(cost_graph, pipelines)
@@ -67,11 +85,12 @@ class PipelineTable:
                 self.rows += [Row(partition, amount, self.series[-1].stop) for amount in series]
         self._partitions = [each.partition for each in pipelines]
         self._partition_of = np.repeat(np.arange(len(pipelines)), [sum(map(len, each.series)) for each in pipelines])
-        self._interleaves = np.array([row.partition.interleave for row in self.rows])
+        self.interleaves = np.array([row.partition.interleave for row in self.rows])
+        self._stalls = np.array([row.partition.stall for row in self.rows])
         modes = np.array([row.amount.mode for row in self.rows])
         is_uneven = np.array([len(set(layers_by_chunk(analysis.structure, each))) > 1 for each in self._partitions])
         # How many techniques a run has to get right.
-        self.techniques = np.sum([self._interleaves > 1, is_uneven[self._partition_of], modes != "none"], axis=0)
+        self.techniques = np.sum([self.interleaves > 1, is_uneven[self._partition_of], modes != "none"], axis=0)
 
         selective = (modes == "selective")[:, None]
         starts = _block_starts(cost_graph, self._partitions, set(modes))
@@ -93,6 +112,7 @@ class PipelineTable:
         self._every = self._count(np.ones(self._cells.shape))
         self.sent_kinds, sends = self._count_sends(cost_graph)
         self._running = np.vstack([self._every, self._count(self._is_redone), sends.T])
+        self.sorting: Hashable = starts, self.sent_kinds.tobytes()  # tables that have it in common have equal `lines`
         self._holding = cache(self._holding_of)
         self._under = cache(self._under_schedule)
 
@@ -103,8 +123,48 @@ class PipelineTable:
         each, once = self._each(every, figures), self._by_stage(every[:, _ONCE] @ self._every)
         memory = self._by_stage(np.concatenate([every[:, _STATIC], saved[:, _SAVED], held[:, _HELD]]) @ holding)
         slowest = np.maximum.reduce(each)
-        seconds = passes * slowest + (np.add.reduce(each) - slowest) / self._interleaves + np.maximum.reduce(once)
+        bubble = (np.add.reduce(each) - slowest) / self.interleaves
+        seconds = passes * self._stalls * slowest + bubble + np.maximum.reduce(once)
         return Bounds(seconds + barred, np.maximum.reduce(memory))
+
+    def lines(self, kinds: Ints, figures: Mapping[int, Floats], recipes: int) -> Floats:
+        """From [kind, recipe] of each figure, a line for each recipe. It has all that a row's bounds depend on."""
+        every, saved, held = self._counts[:, :, kinds]
+        sends = (self.sent_kinds[:, None] == kinds).astype(float)
+        counts = {_PASS: every, _REDONE: every, _SEND: sends, _ONCE: every, _STATIC: every, _SAVED: saved, _HELD: held}
+        lines, start = np.zeros((recipes, sum(map(len, counts.values())))), 0
+        for figure, each in counts.items():
+            if figure in figures:
+                lines[:, start : start + len(each)] = (each @ figures[figure]).T
+            start += len(each)
+        return lines
+
+    def weights(self, line: Floats, passes: int) -> Bounds:
+        """[row, place in a line], for the rows that suit `passes`. Their product with any line is a bound.
+
+        They fix the slowest and the fullest stage as those under this `line`, so they are exact for lines like it.
+        """
+        barred, holding = self._under(passes)
+        rows, count = np.flatnonzero(barred == 0), len(self.rows)
+        ends = np.cumsum([len(self._running), len(self._every)])
+
+        def most(part: Floats, counts: Floats) -> Floats:
+            stages: Ints = self._by_stage(part @ counts).argmax(0)[rows]
+            return counts.take(stages * count + rows, 1).T
+
+        slowest, last, fullest = map(most, np.split(line, ends), (self._running, self._every, holding))
+        bubble = 1 / self.interleaves[rows, None]
+        seconds, memory = np.zeros((2, len(rows), len(line)))
+        seconds[:, : ends[0]] = (passes * self._stalls[rows, None] - bubble) * slowest + bubble * self._in_all_stages[
+            rows
+        ]
+        seconds[:, ends[0] : ends[1]], memory[:, ends[1] :] = last, fullest
+        return Bounds(seconds, memory)
+
+    @cached_property
+    def _in_all_stages(self) -> Floats:
+        found: Floats = self._running.reshape(len(self._running), self.stages, -1).sum(1).T
+        return found
 
     @cached_property
     def frugal(self) -> Ints:
@@ -131,7 +191,7 @@ class PipelineTable:
 
     def stretches(self, passes: int) -> Floats:
         """For each row, a step's time over that of one microbatch through every stage, if stages are equal."""
-        return stretch(self.stages, self._interleaves, passes)
+        return stretch(self.stages, self.interleaves, passes)
 
     def _each(self, by_sort: Floats, figures: Floats) -> Floats:
         seconds = np.concatenate([by_sort[:, _PASS], by_sort[:, _REDONE], figures[self.sent_kinds, _SEND]])
@@ -141,16 +201,21 @@ class PipelineTable:
         return lines.reshape(self.stages, -1)
 
     def _under_schedule(self, passes: int) -> tuple[Floats, Floats]:
-        schedules = [each.schedule(passes) for each in self._partitions]
-        barred = np.array([0.0 if each.is_valid else np.inf for each in schedules])[self._partition_of]
-        return barred, self._holding(max(each.when_full().microbatches for each in schedules))
+        suits = {each: Schedule(self.stages, each, passes).is_valid for each in set(self.interleaves.tolist())}
+        barred = np.where(np.isin(self.interleaves, [each for each in suits if suits[each]]), 0.0, np.inf)
+        return barred, self._holding(Schedule(self.stages, 1, passes).when_full().microbatches)
 
     def _holding_of(self, passes: int) -> Floats:
         """How often each sort of block has its parameters held, its tensors, and its checkpoint."""
-        pairs = zip(self._partitions, self._chunks, strict=True)
-        held = np.array([_in_flight(each.schedule(passes).when_full())[chunks] for each, chunks in pairs])
-        held = held[self._partition_of] if self._training else np.zeros(self._cells.shape)
+        held = np.minimum(self._most_in_flight, passes) * self._training
         return np.vstack([self._every, self._count(held * ~self._is_redone), self._count(held * self._is_checkpointed)])
+
+    @cached_property
+    def _most_in_flight(self) -> Floats:
+        """[row, block]"""
+        pairs = zip(self._partitions, self._chunks, strict=True)
+        found: Floats = np.array([_in_flight(each.schedule(2 * self.stages))[chunks] for each, chunks in pairs])
+        return found.take(self._partition_of, 0)
 
     def _count(self, weights: Floats) -> Floats:
         """From [row, block] to [sort, stage and row]."""
@@ -188,16 +253,11 @@ def _block_starts(cost_graph: CostGraph, partitions: Sequence[Partition], modes:
 @lru_cache(maxsize=16)
 def _sorts(cost_graph: CostGraph, starts: tuple[int, ...]) -> tuple[Ints, Floats]:
     """The sort of each block, and [all, saving or checkpoint; sort; kind]: how often each kind of term occurs."""
-    term, position, previous, producer = cost_graph.occurrences
+    term, position, _, producer = cost_graph.occurrences
     operators, kinds = len(cost_graph.graph.ops), len(cost_graph.kinds)
     position = np.where(position == operators, producer, position)
     cells = (np.searchsorted(starts, position, "right") - 1) * kinds + cost_graph.term_keys[0][term]
-    layers = segments_of(cost_graph.analysis, whole(cost_graph.graph), "full")
-    arrivals = cost_graph.passed_on
-    from_outside = (previous[arrivals] == producer[arrivals]) & (
-        layers[producer[arrivals]] != layers[position[arrivals]]
-    )
-    subsets = cells, cells[(cost_graph.may_save & ~cost_graph.is_arrival)[term]], cells[arrivals[from_outside]]
+    subsets = cells, cells[(cost_graph.may_save & ~cost_graph.is_arrival)[term]], cells[checkpoints(cost_graph)]
     block, kind = np.divmod(np.concatenate(subsets), kinds)
     columns = np.repeat(np.arange(len(subsets)), list(map(len, subsets))) * kinds + kind
     order = np.lexsort((columns, block))

@@ -7,6 +7,7 @@ is dearest for the plans known so far, and the solver answers with the plan that
 """
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,7 +50,8 @@ class Pricing:
         """No plan's values are below `floors`. With `timing`, time is that evaluator's, which recomputes less."""
         self._branch, self._goal, self._floors = branch, branch.goal, floors
         self._timing = timing or branch.evaluator
-        self._schedule = branch.evaluator.partition.schedule(branch.problem.passes)
+        self._passes = branch.problem.passes
+        self._turns = partial(branch.evaluator.partition.turns, self._passes)
         self._is_timed = not isinstance(branch.goal, MemoryGoal)
         self._plans: list[Solution] = []
         self._loads: list[Load] = []
@@ -104,7 +106,7 @@ class Pricing:
         """A choice whose temporaries alone would pass the limit is ruled out, which no price could do."""
         if self._goal.limit == np.inf:
             return None
-        return self._branch.evaluator.room(self._floors, self._schedule.microbatches, self._goal.limit)
+        return self._branch.evaluator.room(self._floors, self._passes, self._goal.limit)
 
     def _add(self, plan: Solution) -> bool:
         """Whether it is new."""
@@ -119,7 +121,7 @@ class Pricing:
 
     def _load(self, values: Floats) -> Load:
         self._goal.work += self._timing.work
-        memory = self._branch.evaluator.memory_by_place(values, self._schedule.microbatches)
+        memory = self._branch.evaluator.memory_by_place(values, self._passes)
         return Load(*self._timing.stage_seconds(values), memory)
 
     def _bottlenecks_of(self, load: Load) -> list[Bottleneck]:
@@ -161,15 +163,15 @@ class Pricing:
         return seconds
 
     def _seconds(self, load: Load, focus: Focus) -> Any:
-        return load.each @ self._schedule.turns(focus.each) + load.once[..., focus.once]
+        return load.each @ self._turns(focus.each) + load.once[..., focus.once]
 
     def _weights(self, shares: Floats) -> tuple[Floats, Floats, float]:
         """Of time and of memory in a mix of bottlenecks, and the price of the second."""
-        passes = self._schedule.microbatches
+        passes = self._passes
         used = [(share, each) for share, each in zip(shares, self._bottlenecks, strict=True) if share]
         time, memory, price = np.zeros_like(self._floors), np.zeros_like(self._floors), 0.0
         if self._is_timed:
-            turns = np.sum([share * self._schedule.turns(each.focus.each) for share, each in used], axis=0)
+            turns = np.sum([share * self._turns(each.focus.each) for share, each in used], axis=0)
             last = np.bincount([each.focus.once for _, each in used], [share for share, _ in used], len(turns))
             time = self._timing.weights_of_stages(turns, last)
         if crowded := [share * each.places for share, each in used if each.places is not None]:

@@ -1,140 +1,247 @@
-"""Figures that a recipe's own are never below. Each method costs one part of the model, which many recipes share."""
+"""Figures that a recipe's own are never below. The model is costed in parts, each of which many recipes share."""
 
-from collections.abc import Callable, Iterable
-from functools import cache
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from autoshard_cli.cost.channels import EXCHANGE, MOVE, Channel
+from autoshard_cli.cost.channels import Channel, Costs
+from autoshard_cli.cost.model import Replicas
 from autoshard_cli.search.context import SearchContext
 from autoshard_cli.search.cost_graph import CostGraph, Term
-from autoshard_cli.search.pipeline_table import figures_of
-from autoshard_cli.search.problem import tabulate
-from autoshard_cli.sharding.candidates import Candidates
+from autoshard_cli.search.drafts import Decided, Drafts, degrees_of
+from autoshard_cli.search.pipeline_table import FIGURES, PipelineTable, add_figures, checkpoints, figures_of
 from autoshard_cli.sharding.layout import Floats, Ints
-from autoshard_cli.sharding.recipe import Degree, Degrees, RecipeLayout
+from autoshard_cli.sharding.matrices import distinct_rows
+from autoshard_cli.sharding.recipe import RecipeLayouts, layout_of
 from autoshard_cli.sharding.site import Site, Stored, Use
 from autoshard_cli.sharding.storage import Storage
 
-_LARGE = 0.15  # of the parameters, among the experts or outside them
+
+class Batch:
+    """The figures of some kinds of term under some keys. Only those that any term has take room."""
+
+    def __init__(self, kinds: int, keys: int) -> None:
+        self.figures = defaultdict[int, Floats](lambda: np.zeros((kinds, keys)))
+        self.is_barred = np.zeros(keys, bool)
+
+    def add(self, kind: int, costs: Costs) -> None:
+        add_figures(self.figures, kind, costs)
+        if Channel.BARRED in costs:
+            self.is_barred |= np.asarray(costs[Channel.BARRED]) > 0
 
 
-class Part(NamedTuple):
-    kinds: Ints  # of term
-    figures: Floats
-    is_barred: bool = False
+Costing = Callable[[Sequence[int], Ints], Batch]
+"""From kinds of term, and keys as [field, key]."""
+
+
+class Part:
+    """Some kinds of term, with a column of figures for each key that has been asked about."""
+
+    def __init__(self, kinds: Sequence[int], cost: Costing) -> None:
+        self.kinds = np.array(kinds, np.int64)
+        self.is_barred = np.zeros(0, bool)
+        self._cost = cost
+        self._columns: dict[bytes, int] = {}
+        self._batches: list[Batch] = []
+        self._lines: dict[Hashable, Floats] = {}
+
+    def columns(self, *keys: Ints) -> Ints:
+        first, sort = distinct_rows(*keys)
+        distinct, columns = np.stack([field.take(first) for field in keys], axis=1), self._columns
+        known, names = len(columns), distinct.view(f"V{distinct[0].nbytes}").ravel().tolist()
+        found = np.array([columns.setdefault(name, len(columns)) for name in names], np.int64)
+        if len(columns) > known:
+            self._batches.append(self._cost(self.kinds.tolist(), distinct[found >= known].T))
+            self.is_barred = np.append(self.is_barred, self._batches[-1].is_barred)
+        return found.take(sort)
+
+    def lines(self, table: PipelineTable, columns: Ints) -> Floats:
+        """As `PipelineTable.lines`, for each of the columns."""
+        if len(self._lines.get(table.sorting, ())) < len(self._columns):
+            found = [table.lines(self.kinds, batch.figures, len(batch.is_barred)) for batch in self._batches]
+            self._lines[table.sorting] = np.concatenate(found) if len(found) > 1 else found[0]
+        return self._lines[table.sorting].take(columns, 0)
+
+    def figures(self, column: int) -> Floats:
+        """[kind, figure]"""
+        found = np.zeros((len(self.kinds), FIGURES))
+        for batch in self._batches:
+            if 0 <= column < len(batch.is_barred):
+                for figure, each in batch.figures.items():
+                    found[:, figure] = each[:, column]
+            column -= len(batch.is_barred)
+        return found
+
+
+class Known(NamedTuple):
+    part: Part
+    columns: Ints  # of each draft
 
 
 class RecipeBounds:
     def __init__(self, context: SearchContext) -> None:
         self.context = context
-        self.kinds = _Kinds(context.cost_graph)
-        self.layout = cache(self._layout)
-        self._replica = cache(self._replica_of)
-        self._whole_batch = cache(self._moves_of_whole_batch)
-        self._costed = cache(self._cost)
-        self._outside_experts = cache(lambda degrees: self.layout(degrees._replace(ep=1, etp=1)))
+        self.storages: list[Storage] = []  # which drafts name by their place
+        self._kinds = kinds = _kinds_of(context.cost_graph)
+        self.has_experts = bool(kinds.experts)
+        self._activations = Part(kinds.activations, self._cost_activations)
+        self._experts = Part(kinds.experts, self._cost_activations)
+        self._arrivals = Part(kinds.arrivals, self._cost_activations)
+        self._parameters = Part(kinds.parameters, self._cost_parameters)
+        self._expert_parameters = Part(kinds.expert_parameters, self._cost_parameters)
+        self._ideals: dict[Hashable, Part] = {}
 
-    def moves(self, degrees: Degrees, passes: int, among_experts: bool) -> Part:
-        """The redistribution in one replica, as a share of what one pass over the whole batch would take.
+    def number(self, storage: Storage) -> int:
+        if storage not in self.storages:
+            self.storages.append(storage)
+        return self.storages.index(storage)
 
-        That serves every count of replicas and of microbatches, since smaller pieces never make the same work faster.
-        """
-        replica, replicas = self._replica(degrees, among_experts)
-        if self.context.analysis.frees_cuts(passes * replicas, replica.degree(Degree.DP)):
-            return self._costed(self.kinds.edges[among_experts], replica, passes * replicas, None)
-        whole = self._whole_batch(replica, among_experts)
-        return Part(whole.kinds, whole.figures / (passes * replicas))
+    def known(self, drafts: Drafts, decided: Decided) -> list[Known]:
+        """What is still open is bounded by perfect sharing. A term that is in no part counts for nothing."""
+        if self.context.pins:  # they override the recipe's placements
+            return [self._ideal(drafts, tuple(range(len(self._kinds.terms))))]
+        kinds, found, open_kinds = self._kinds, [], []
+        has_recipe, has_storage = Decided.RECIPE in decided, Decided.STORAGE in decided
+        if Decided.GRID in decided:
+            found.append(self._among_experts(drafts))
+        else:
+            open_kinds += kinds.experts
+        if Decided.GRID in decided and has_storage:
+            found.append(self._parameters_of_experts(drafts))
+        else:
+            open_kinds += kinds.expert_parameters
+        if has_recipe:
+            found.append(self._outside_experts(drafts))
+        else:
+            open_kinds += kinds.activations
+        if has_recipe and has_storage:
+            found += [self._other_parameters(drafts), self._between_layers(drafts)]
+        else:
+            open_kinds += kinds.parameters + kinds.arrivals
+        return [*found, self._ideal(drafts, tuple(open_kinds))] if open_kinds else found
 
-    def products(self, degrees: Degrees, passes: int, among_experts: bool) -> Part:
-        """The matrix products and the redistribution in one replica. More replicas make neither cheaper."""
-        replica, replicas = self._replica(degrees, among_experts)
-        moving = self._whole_batch(replica, among_experts).kinds.tolist()
-        return self._costed((*moving, *self.kinds.products[among_experts]), replica, passes * replicas, None)
+    def _ideal(self, drafts: Drafts, kinds: tuple[int, ...]) -> Known:
+        part = self._ideals.setdefault(kinds, Part(kinds, self._cost_ideal))
+        return Known(part, part.columns(drafts.pp, drafts.passes))
 
-    def activations(self, degrees: Degrees, passes: int, among_experts: bool) -> Part:
-        """All that happens in one replica, for the same reason."""
-        replica, replicas = self._replica(degrees, among_experts)
-        return self._costed(self.kinds.activations[among_experts], replica, passes * replicas, None)
+    def _outside_experts(self, drafts: Drafts) -> Known:
+        """One replica on its share of the batch, since more replicas make nothing in it cheaper."""
+        dp, tp, _, cp, _, _, sp, context, passes = drafts[:9]
+        one = np.ones_like(dp)
+        return Known(self._activations, self._activations.columns(one, tp, one, cp, one, one, sp, context, passes * dp))
 
-    def large_parameters(self, degrees: Degrees, passes: int, storage: Storage, among_experts: bool) -> Part:
-        layout = self.layout(degrees) if among_experts else self._outside_experts(degrees)
-        return self._costed(self.kinds.large_parameters[among_experts], layout, passes, storage)
+    def _between_layers(self, drafts: Drafts) -> Known:
+        dp, tp, _, cp, _, _, sp, context, passes = drafts[:9]
+        one = np.ones_like(dp)
+        return Known(self._arrivals, self._arrivals.columns(dp, tp, one, cp, one, one, sp, context, passes))
 
-    def small_parameters(self, degrees: Degrees, passes: int, storage: Storage, among_experts: bool) -> Part:
-        layout = self.layout(degrees) if among_experts else self._outside_experts(degrees)
-        return self._costed(self.kinds.small_parameters[among_experts], layout, passes, storage)
+    def _among_experts(self, drafts: Drafts) -> Known:
+        """In the fewest replicas that hold the grid. The plainest recipe stands for any on that grid."""
+        dp, tp, _, cp, ep, etp, sp, _, passes = drafts[:9]
+        inner, one = ep * etp // np.gcd(ep * etp, tp * cp), np.ones_like(dp)
+        keys = inner, tp, one, cp, ep, etp, sp, 0 * one, passes * (dp // inner)
+        return Known(self._experts, self._experts.columns(*keys))
 
-    def sends(self, degrees: Degrees, passes: int, kinds: Ints) -> Part:
-        return self._costed(tuple(kinds.tolist()), self._outside_experts(degrees), passes, None)
+    def _other_parameters(self, drafts: Drafts) -> Known:
+        dp, tp, _, cp, _, _, sp, context, passes, storage, shard_devices = drafts
+        one = np.ones_like(dp)
+        if not self._kinds.sequence_cuts_parameters:
+            dp, cp, sp, context = dp * cp, one, one, 0 * one
+        keys = dp, tp, one, cp, one, one, sp, context, passes, storage, shard_devices // tp
+        return Known(self._parameters, self._parameters.columns(*keys))
 
-    def _layout(self, degrees: Degrees) -> RecipeLayout:
-        return RecipeLayout.of(degrees, degrees.context, self.context.analysis.structure.head_groups)
+    def _parameters_of_experts(self, drafts: Drafts) -> Known:
+        dp, tp, _, cp, ep, etp, _, _, passes, storage, shard_devices = drafts
+        one = np.ones_like(dp)
+        keys = dp * tp * cp, one, one, one, ep, etp, one, 0 * one, passes, storage, shard_devices // (ep * etp)
+        return Known(self._expert_parameters, self._expert_parameters.columns(*keys))
 
-    def _replica_of(self, degrees: Degrees, among_experts: bool) -> tuple[RecipeLayout, int]:
-        replica = (
-            self.layout(degrees._replace(context=None)) if among_experts else self._outside_experts(degrees)
-        ).replica()
-        return replica, degrees.dp // replica.degree(Degree.DP)
+    def _cost_ideal(self, kinds: Sequence[int], keys: Ints) -> Batch:
+        context, terms = self.context, self.context.cost_graph.kinds[list(kinds)]
+        values = [context.ideal(context.devices // stages, passes)[terms] for stages, passes in keys.T.tolist()]
+        batch = Batch(len(kinds), len(values))
+        batch.figures.update(enumerate(figures_of(np.array(values)).T))
+        return batch
 
-    def _moves_of_whole_batch(self, replica: RecipeLayout, among_experts: bool) -> Part:
-        moving = [
-            kind for kind in self.kinds.edges[among_experts] if _may_move(self.kinds.terms[kind].subject, replica)
-        ]
-        values = self._values(moving, replica, 1, None)
-        traffic = np.zeros_like(values)
-        traffic[:, MOVE + EXCHANGE] = values[:, MOVE + EXCHANGE]
-        travels = traffic.any(1)
-        return Part(np.array(moving, np.int64)[travels], figures_of(traffic[travels]))
+    def _cost_activations(self, kinds: Sequence[int], keys: Ints) -> Batch:
+        layouts, batch = self._layouts(keys), Batch(len(kinds), keys.shape[1])
+        for place, kind in enumerate(kinds):
+            subject, scope = self._kinds.terms[kind]
+            assert not isinstance(subject, Stored)
+            ends = (layouts.candidates(self.context.cost_graph.site(variable)) for variable in scope)
+            batch.add(place, self.context.tabulator.in_pairs(subject, *ends))
+        return batch
 
-    def _cost(self, kinds: tuple[int, ...], layout: RecipeLayout, passes: int, storage: Storage | None) -> Part:
-        values = self._values(kinds, layout, passes, storage)
-        return Part(np.array(kinds, np.int64), figures_of(values), bool(values[:, Channel.BARRED].any()))
+    def _cost_parameters(self, kinds: Sequence[int], keys: Ints) -> Batch:
+        batch, (passes, storages, groups) = Batch(len(kinds), keys.shape[1]), keys[8:]
+        # Shards of rows travel at other times in a step of one microbatch.
+        by_rows = np.array([storage.by_rows for storage in self.storages]).take(storages)
+        first, sort = distinct_rows(storages, by_rows * (passes > 1))
+        for number, storage_number in enumerate(storages[first].tolist()):
+            rows = np.flatnonzero(sort == number)
+            layouts, stored_as = self._layouts(keys[:, rows]), self.context.stored_as(self.storages[storage_number])
+            accumulates, own_groups = passes[rows] > 1, groups[rows] if groups[rows].any() else None
+            some = Batch(len(kinds), len(rows))
+            for place, kind in enumerate(kinds):
+                stored, (variable, _) = self._kinds.terms[kind]
+                assert isinstance(stored, Stored)
+                user, (storage,) = layouts.candidates(stored.site), stored_as[variable]
+                replicas = Replicas(stored, storage, user.families[0], accumulates, own_groups)
+                some.add(place, self.context.tabulator.in_pairs(replicas, user))
+            batch.is_barred[rows] = some.is_barred
+            for figure, each in some.figures.items():
+                batch.figures[figure][:, rows] = each
+        return batch
 
-    def _values(self, kinds: Iterable[int], layout: RecipeLayout, passes: int, storage: Storage | None) -> Floats:
-        context = self.context
-        storages = context.storages if storage is None else context.stored_as(storage)
+    def _layouts(self, keys: Ints) -> RecipeLayouts:
+        return _layouts(keys[:9].tobytes(), self.context.analysis.structure.head_groups)
 
-        def placed(variable: int) -> Candidates:
-            return layout.candidates(context.cost_graph.site(variable), passes)
 
-        rows = [tabulate(context.tabulator, self.kinds.terms[kind], placed, storages).values[0] for kind in kinds]
-        return np.array(rows).reshape(-1, len(Channel))
+@lru_cache(maxsize=32)
+def _layouts(keys: bytes, head_groups: int) -> RecipeLayouts:
+    """From degrees and passes. Frameworks often ask about the same recipes, and then share their placements."""
+    *degrees, passes = np.frombuffer(keys, np.int64).reshape(9, -1)
+    first, sort = distinct_rows(*degrees)
+    distinct = degrees_of(np.array(degrees).T[first])
+    return RecipeLayouts([layout_of(each, head_groups) for each in distinct], sort, passes)
 
 
 class _Kinds:
-    """The kinds of term in each part. The pairs are for outside the experts, and among them."""
+    """The kinds of term in each part."""
 
     def __init__(self, cost_graph: CostGraph) -> None:
+        self._cost_graph = cost_graph
         self.terms = [cost_graph.terms[term] for term in cost_graph.kinds]
-        sites = [[s for v in scope if isinstance(s := cost_graph.variables[v], Site)] for _, scope in self.terms]
-        sides = [{site.expert is not None for site in each} for each in sites]
-        self.has_experts = any(True in each for each in sides)
+        between_layers = set(cost_graph.term_keys[0][cost_graph.occurrences[0][checkpoints(cost_graph)]].tolist())
+        self.activations, self.experts = self._by_side(_is_activation)
+        self.parameters, self.expert_parameters = self._by_side(lambda term: isinstance(term.subject, Stored))
+        arrivals, _ = self._by_side(lambda term: isinstance(term.subject, Use) and len(term.scope) == 1)
+        self.arrivals = [kind for kind in arrivals if kind in between_layers]
 
-        def pair(wanted: Callable[[Term], bool]) -> list[tuple[int, ...]]:
-            return [
-                tuple(kind for kind, term in enumerate(self.terms) if sides[kind] == {side} and wanted(term))
-                for side in (False, True)
-            ]
-
-        self.edges = pair(lambda term: isinstance(term.subject, Use) and len(term.scope) == 2)
-        self.products = pair(lambda term: isinstance(term.subject, Site) and term.subject.rule.work is not None)
-        self.activations = pair(
-            lambda term: isinstance(term.subject, Site) or (isinstance(term.subject, Use) and len(term.scope) == 2)
+    @cached_property
+    def sequence_cuts_parameters(self) -> bool:
+        """As it does a table of positions, or the heads' own parameters under `context=heads`."""
+        stored = (subject for subject, _ in self.terms if isinstance(subject, Stored))
+        return any(
+            s.site.mixes or (s.site.sequence is not None and s.site.incidence[s.site.sequence, s.port]) for s in stored
         )
-        parameters = pair(lambda term: isinstance(term.subject, Stored))
-        sizes = np.bincount(cost_graph.term_keys[0][cost_graph.occurrences[0]]) * [
-            s.site.port_bytes(1)[s.port] if isinstance(s, Stored) else 0 for s, _ in self.terms
-        ]
-        self.large_parameters = [
-            tuple(kind for kind in side if sizes[kind] > _LARGE * sizes[list(side)].sum()) for side in parameters
-        ]
-        large = {kind for side in self.large_parameters for kind in side}
-        self.small_parameters = [tuple(kind for kind in side if kind not in large) for side in parameters]
+
+    def _by_side(self, wanted: Callable[[Term], bool]) -> tuple[list[int], list[int]]:
+        """Those wholly outside the experts, and those wholly among them."""
+        found: tuple[list[int], list[int]] = [], []
+        for kind, term in enumerate(self.terms):
+            sites = (self._cost_graph.variables[variable] for variable in term.scope)
+            sides = {site.expert is not None for site in sites if isinstance(site, Site)}
+            if len(sides) == 1 and wanted(term):
+                found[sides.pop()].append(kind)
+        return found
 
 
-def _may_move(use: object, layout: RecipeLayout) -> bool:
-    assert isinstance(use, Use) and use.source
-    source, target = layout.candidates(use.source, 1), layout.candidates(use.target, 1)
-    return source.layouts(use.source_port) != target.layouts(use.target_port)
+def _is_activation(term: Term) -> bool:
+    return isinstance(term.subject, Site) or (isinstance(term.subject, Use) and len(term.scope) == 2)
+
+
+_kinds_of = lru_cache(maxsize=4)(_Kinds)

@@ -78,7 +78,7 @@ class ReplicaBounds:
         for rows in table.series:
             for row in (rows[at] for at in np.flatnonzero(seconds[rows] < np.inf)[:1]):
                 partition = table.rows[row].partition
-                times = partition.schedule(passes).turns(slowest[row]) @ self._shares(partition)
+                times = partition.turns(passes, slowest[row]) @ self._shares(partition)
                 lines.append((float(seconds[row]), float(times)))
         in_pass, once = (float(self._occurrences @ ideal[:, channels].sum(1)) for channels in (PASS, ONCE))
         mean_line = (stretch * in_pass + once / table.stages, stretch)

@@ -10,7 +10,8 @@ import numpy as np
 
 from autoshard_cli.factoring import divisors, primes
 from autoshard_cli.ops.rule import Cut, Rule
-from autoshard_cli.sharding.layout import Floats, Ints, Matrix, group_sizes, parent_axes
+from autoshard_cli.sharding.layout import Floats, Ints, Matrix, parent_axes
+from autoshard_cli.sharding.matrices import Matrices, by_row, matrices_of
 from autoshard_cli.sharding.moves import Rows
 from autoshard_cli.sharding.placement import REPEAT, Finish, Placement, in_fixed_order, port_roles
 from autoshard_cli.sharding.site import Site
@@ -18,13 +19,21 @@ from autoshard_cli.sharding.site import Site
 
 @dataclass(eq=False, slots=True)
 class Placements:
-    """Placements on one device matrix."""
+    """Placements on one device matrix or, to cost many recipes at once, each on its own."""
 
-    matrix: Matrix
+    matrices: Matrices
     factors: Ints  # [placement, axis]
     masks: Ints  # [placement, factor]: the axes that cut it
     finish: Finish
     originals: tuple[Placement, ...] = ()  # where placements have device matrices of their own, which this one refines
+
+    @property
+    def matrix(self) -> Matrix:
+        return self.matrices.only
+
+    def pieces(self, factors: Sequence[int]) -> Ints:
+        """Into how many parts each placement cuts these factors together."""
+        return self.matrices.sizes(self.masks[:, list(factors)].sum(1))
 
     def placement(self, row: int) -> Placement:
         if self.originals:
@@ -34,14 +43,17 @@ class Placements:
 
 class Candidates:
     def __init__(
-        self, site: Site, passes: int, families: Sequence[Placements], replica: "Candidates | None" = None
+        self, site: Site, passes: int | Ints, families: Sequence[Placements], replica: "Candidates | None" = None
     ) -> None:
-        """`replica` has the same candidates without a data axis that only shares out the batch, and costs the same."""
+        """`replica` has the same candidates without a data axis that only shares out the batch, and costs the same.
+
+        Where each candidate stands for a recipe, each has its own count of `passes` and of `devices`.
+        """
         self.replica = replica
         self.site = site
         self.passes = passes
         self.families = families
-        self.devices = prod(families[0].matrix)
+        self.devices = families[0].matrices.devices
         self.count = sum(len(family.factors) for family in families)
         self._rows: dict[int, list[Rows]] = {}
 
@@ -63,7 +75,7 @@ class Candidates:
         factors = np.concatenate([np.full((self.count, 1), batch), inner.factors], axis=1)
         masks = inner.masks << 1
         masks[:, batch] |= 1
-        family = Placements((replicas, *inner.matrix), factors, masks, inner.finish)
+        family = Placements(matrices_of((replicas, *inner.matrix)), factors, masks, inner.finish)
         return Candidates(self.site, self.passes // replicas, [family], self)
 
     def subset(self, indices: Ints) -> "Candidates":
@@ -74,7 +86,7 @@ class Candidates:
             originals = tuple(family.originals[row] for row in rows) if family.originals else ()
             if len(rows):
                 families.append(
-                    Placements(family.matrix, family.factors[rows], family.masks[rows], family.finish, originals)
+                    Placements(family.matrices, family.factors[rows], family.masks[rows], family.finish, originals)
                 )
         return Candidates(self.site, self.passes, families)
 
@@ -86,29 +98,35 @@ class Candidates:
     @cached_property
     def cuts(self) -> Floats:
         """[factor, candidate]"""
-        return self.each(lambda family: group_sizes(family.matrix)[family.masks.T].astype(float))
+        return self.each(lambda family: family.matrices.sizes(family.masks.T).astype(float))
 
     @cached_property
     def local_sizes(self) -> Floats:
         """[factor, candidate]"""
-        sizes: Floats = np.array(self.site.sizes(self.passes), float)[:, None] / self.cuts
+        sizes: Floats = by_row(self.site.sizes, self.passes) / self.cuts
         return sizes
+
+    @cached_property
+    def whole_bytes(self) -> Floats:
+        """[port, candidate or all]: of each tensor in one microbatch."""
+        return by_row(self.site.port_bytes, self.passes)
 
     @cached_property
     def slice_bytes(self) -> Floats:
         """[port, candidate]: what the kernel reads or writes."""
-        pieces = self.each(lambda f: group_sizes(f.matrix).take(f.masks.dot(self.site.incidence).T))
-        sizes: Floats = np.array(self.site.port_bytes(self.passes), float)[:, None] / pieces
+        pieces = self.each(lambda f: f.matrices.sizes(f.masks.dot(self.site.incidence).T))
+        sizes: Floats = self.whole_bytes / pieces
         return sizes
 
     def layouts(self, port: int) -> list[Rows]:
         """Of one tensor, for each family."""
         if port not in self._rows:
-            self._rows[port] = [
-                Rows.of(family.matrix, _role_table(self.site.rule, port, family.finish)[family.factors])
-                for family in self.families
-            ]
+            self._rows[port] = [Rows.of(family.matrix, self.roles(family, port)) for family in self.families]
         return self._rows[port]
+
+    def roles(self, family: Placements, port: int) -> Ints:
+        """[placement, axis]: the same, as an array."""
+        return _role_table(self.site.rule, port, family.finish).take(family.factors)
 
 
 @lru_cache(maxsize=1 << 14)
@@ -134,19 +152,38 @@ def families_of(rule: Rule, placements: Iterable[Placement]) -> list[Placements]
         members = tuple(group)
         rows = [[each.factors[axis] for axis in parent_axes(each.matrix, matrix)] for each in members]
         factors = np.array(rows, np.int64).reshape(len(members), len(matrix))
-        families.append(
-            Placements(matrix, factors, _factor_masks(factors, len(rule.factors)), members[0].finish, members)
-        )
+        masks = _factor_masks(factors, len(rule.factors))
+        families.append(Placements(matrices_of(matrix), factors, masks, members[0].finish, members))
     return families
 
 
 def on_mesh(site: Site, passes: int, matrix: Matrix, choices: tuple[tuple[int, ...], ...]) -> Placements:
     """Every valid way to give each axis to one of its `choices` of factor."""
     factors, masks = _assignments(choices, len(site.rule.factors))
-    valid = is_valid(site.rule, site.sizes(passes), group_sizes(matrix).take(masks), masks)
-    return Placements(
-        matrix, factors.take(valid, 0), masks.take(valid, 0), Finish.REDUCE if site.completes else Finish.CARRY
-    )
+    matrices = matrices_of(matrix)
+    valid = is_valid(site.rule, site.sizes(passes), matrices.sizes(masks), masks)
+    return Placements(matrices, factors.take(valid, 0), masks.take(valid, 0), _finish(site))
+
+
+def first_valid(site: Site, passes: int | Ints, matrices: Matrices, choices: Ints) -> Placements:
+    """One placement for each row. Each axis takes the first of its `choices`, [axis, choice, row], that it divides."""
+    rule, rows = site.rule, choices.shape[2]
+    sizes = by_row(site.sizes, passes).T.astype(np.int64)
+    factors, masks = np.full((len(choices), rows), REPEAT), np.zeros((len(rule.factors), rows), np.int64)
+    every_factor = np.arange(len(rule.factors))[:, None]
+    for axis, of_axis in enumerate(choices):
+        for wanted in of_axis:
+            wanted = np.where(factors[axis] == REPEAT, wanted, REPEAT)
+            if wanted.max() > REPEAT:
+                tried = masks | (wanted == every_factor) << axis
+                valid = is_valid(rule, sizes, matrices.sizes(tried).T, tried.T)
+                factors[axis, valid] = np.maximum(factors[axis], wanted)[valid]
+                masks |= (factors[axis] == every_factor) << axis
+    return Placements(matrices, factors.T, masks.T, _finish(site))
+
+
+def _finish(site: Site) -> Finish:
+    return Finish.REDUCE if site.completes else Finish.CARRY
 
 
 @lru_cache(maxsize=4096)
@@ -163,15 +200,16 @@ def _assignments(choices: tuple[tuple[int, ...], ...], count: int) -> tuple[Ints
     return factors, _factor_masks(factors, count)
 
 
-def is_valid(rule: Rule, sizes: Sequence[int], cuts: Ints, masks: Ints) -> Ints:
+def is_valid(rule: Rule, sizes: Sequence[int] | Ints, cuts: Ints, masks: Ints) -> Ints:
     """The rows whose cuts divide their factors and leave every slice contiguous."""
-    valid = ~(np.array(sizes, np.int64) % cuts).any(1)
+    sizes = np.asarray(sizes, np.int64)
+    valid = ~(sizes % cuts).any(1)
     for index, factor in enumerate(rule.factors):
         if factor.least > 1:
-            valid &= (cuts[:, index] == 1) | (sizes[index] >= factor.least * cuts[:, index])
+            valid &= (cuts[:, index] == 1) | (sizes[..., index] >= factor.least * cuts[:, index])
     for major, minor in rule.nested_factors:
         lowest = masks[:, minor] & -masks[:, minor]
-        valid &= (lowest == 0) | ((cuts[:, major] == sizes[major]) & (masks[:, major] < lowest))
+        valid &= (lowest == 0) | ((cuts[:, major] == sizes[..., major]) & (masks[:, major] < lowest))
     return np.nonzero(valid)[0]
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from autoshard_cli.ops.dtypes import WIDTHS
 from autoshard_cli.ops.rule import Dims, Exchange
-from autoshard_cli.sharding.layout import Matrix, bits, group_sizes
+from autoshard_cli.sharding.layout import Matrix, bits
 from autoshard_cli.sharding.placement import Finish, summed_factors
 from autoshard_cli.sharding.site import Site
 
@@ -60,7 +60,7 @@ def shard_replicas(matrix: Matrix, replicas: int, size: int) -> Shards | None:
 
     All of them gather if `size` is 0 or, as in MindSpore, does not divide their number.
     """
-    if size == 0 or group_sizes(matrix)[replicas] % size:
+    if size == 0 or prod(matrix[axis] for axis in bits(replicas)) % size:
         return Shards(matrix, replicas, 0)
     axes: list[tuple[int, str]] = []
     used = [axis for axis in reversed(range(len(matrix))) if matrix[axis] > 1]

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Matrix = tuple[int, ...]
+Bools = NDArray[np.bool_]
 Ints = NDArray[np.int64]
 Floats = NDArray[Any]  # numpy's own annotations lose float64 through most arithmetic
 
@@ -39,15 +40,6 @@ class Layout(NamedTuple):
 
 def bits(mask: int) -> list[int]:
     return [axis for axis in range(mask.bit_length()) if mask >> axis & 1]
-
-
-@lru_cache(maxsize=4096)
-def group_sizes(matrix: Matrix) -> Ints:
-    """The number of devices along every set of axes, indexed by bit mask."""
-    sizes = np.ones(1, np.int64)
-    for size in matrix:
-        sizes = np.concatenate([sizes, sizes * size])
-    return sizes
 
 
 @lru_cache(maxsize=4096)

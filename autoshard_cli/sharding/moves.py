@@ -9,7 +9,7 @@ in a fixed order, which keeps the data as small as possible while it travels:
 4. AllGather along the axes that only leave, or that such an axis blocks; then Slice what remains.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
 from math import prod
 from typing import Literal, NamedTuple
@@ -27,6 +27,7 @@ from autoshard_cli.sharding.layout import (
     common_matrix,
     parent_axes,
 )
+from autoshard_cli.sharding.matrices import distinct_rows
 
 Kind = Literal["Slice", "ReduceScatter", "AllReduce", "AllToAll", "Permute", "AllGather"]
 
@@ -111,6 +112,20 @@ def moves_between(source: Rows, target: Rows, all_to_all: bool) -> tuple[Matrix,
     return source.matrix, _plan(source.roles, source.length, target.roles, target.length, all_to_all)
 
 
+def moves_in_pairs(sources: Ints, targets: Ints, all_to_all: bool) -> Moves:
+    """From each row of roles to the same row of the others, on one matrix. Each row has a move of its own."""
+    return _plan_pairs(sources.astype(np.int8).tobytes(), targets.astype(np.int8).tobytes(), len(sources), all_to_all)
+
+
+@lru_cache(maxsize=64)
+def _plan_pairs(source_roles: bytes, target_roles: bytes, rows: int, all_to_all: bool) -> Moves:
+    sources, targets = (np.frombuffer(each, np.int8).reshape(rows, -1) for each in (source_roles, target_roles))
+    first, sort = distinct_rows(np.zeros(rows, np.int64), *(sources.T - PARTIAL), *(targets.T - PARTIAL))
+    moves = _plan(sources[first].tobytes(), len(first), targets[first].tobytes(), len(first), all_to_all)
+    which = moves.index.diagonal().take(sort)
+    return Moves(Phases(*(getattr(moves.phases, each.name).take(which) for each in fields(Phases))), np.arange(rows))
+
+
 def refine_alike(source: Rows, target: Rows) -> bool:
     """Whether one device matrix can hold both. If none can, the tensor is gathered whole and sliced again."""
     return (
@@ -191,12 +206,7 @@ def _plan(source_roles: bytes, sources: int, target_roles: bytes, targets: int, 
         waiting & ~placed,
     ]
 
-    key = np.zeros(none.size, np.int64)
-    for mask in masks:
-        if key.max() >> (62 - len(axes)):
-            key = np.unique(key, return_inverse=True)[1]
-        key = key << len(axes) | mask.ravel()
-    _, first, index = np.unique(key, return_index=True, return_inverse=True)
+    first, index = distinct_rows(*(mask.ravel().astype(np.int64) for mask in masks))
     phases = Phases(*(mask.ravel()[first].astype(np.int64) for mask in masks))
     return Moves(phases, index.reshape(none.shape)[np.ix_(source_row, target_row)])
 

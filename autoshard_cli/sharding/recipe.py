@@ -1,14 +1,19 @@
 """The one layout that a recipe means, derived from the roles of the model's axes."""
 
+from collections.abc import Sequence
 from enum import IntEnum, auto
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import zip_longest
 from math import gcd, prod
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from autoshard_cli.ops.rule import Role
 from autoshard_cli.plan.options import ContextMethod, Recipe
-from autoshard_cli.sharding.candidates import Candidates, cuttable, on_mesh
-from autoshard_cli.sharding.layout import Matrix
+from autoshard_cli.sharding.candidates import Candidates, cuttable, first_valid, on_mesh
+from autoshard_cli.sharding.layout import Ints, Matrix
+from autoshard_cli.sharding.matrices import Matrices
 from autoshard_cli.sharding.mesh import shares_out
 from autoshard_cli.sharding.placement import REPEAT
 from autoshard_cli.sharding.site import Site
@@ -43,7 +48,7 @@ class Degrees(NamedTuple):
         return Recipe(dp=dp, tp=tp, pp=pp, cp=cp, ep=ep, etp=etp, sp=sp, fsdp=fsdp)
 
 
-class Axis(NamedTuple):
+class RecipeAxis(NamedTuple):
     """Experts lie on a grid of their own over the same devices, so an axis is part of two degrees."""
 
     size: int
@@ -51,8 +56,18 @@ class Axis(NamedTuple):
     expert: Degree | None = None  # None: among the experts too it shares out tokens
 
 
+class AxisJob(NamedTuple):
+    """All that decides what an axis cuts at an operator."""
+
+    dense: Degree
+    expert: Degree | None
+    sequence_parallel: bool
+    context: ContextMethod | None
+    is_beside_ep: bool  # `ep` cuts the same dimension of the tokens, batch or sequence, as its dense degree does
+
+
 class RecipeLayout(NamedTuple):
-    axes: tuple[Axis, ...]  # outermost first
+    axes: tuple[RecipeAxis, ...]  # outermost first
     sequence_parallel: bool
     context: ContextMethod | None
 
@@ -72,9 +87,9 @@ class RecipeLayout(NamedTuple):
         for size, degree in dense:
             for expert in left:
                 part = gcd(size, left[expert])
-                axes.append(Axis(part, degree, expert))
+                axes.append(RecipeAxis(part, degree, expert))
                 size, left[expert] = size // part, left[expert] // part
-            axes.append(Axis(size, degree))
+            axes.append(RecipeAxis(size, degree))
         used = tuple(axis for axis in reversed(axes) if axis.size > 1)
         return cls(used, bool(recipe.sp), context if recipe.cp > 1 else None)
 
@@ -85,20 +100,38 @@ class RecipeLayout(NamedTuple):
     def degree(self, degree: Degree) -> int:
         return prod(axis.size for axis in self.axes if degree in (axis.dense, axis.expert))
 
-    def replica(self) -> "RecipeLayout":
-        """Without the outer axes that only share out the batch."""
-        axes = self.axes
-        while axes and axes[0].dense is Degree.DP and axes[0].expert is None:
-            axes = axes[1:]
-        return self._replace(axes=axes)
-
     def candidates(self, site: Site, passes: int) -> Candidates:
         return _candidates(self, site, passes)
 
 
+class RecipeLayouts:
+    """Many recipes, each with its own count of microbatches. An operator has one candidate for each."""
+
+    def __init__(self, distinct: Sequence[RecipeLayout], numbers: Ints, passes: Ints) -> None:
+        """`numbers` says which layout each row has."""
+        self._matrices, self._passes = Matrices([layout.matrix for layout in distinct], numbers), passes
+        jobs: dict[AxisJob | None, int] = {None: 0}  # of the axes that a shorter layout lacks
+        table = np.zeros((len(distinct), self._matrices.axes), np.int64)
+        for row, layout in zip(table, distinct, strict=True):
+            row[: len(layout.axes)] = [jobs.setdefault(job, len(jobs)) for job in _jobs(layout)]
+        self._jobs, self._job_of = list(jobs), table.T.take(numbers, 1)
+        self.candidates = cache(self._candidates)
+
+    def _candidates(self, site: Site) -> Candidates:
+        choices = [_choices(job, site) if job else () for job in self._jobs]
+        table = np.array(list(zip_longest(*choices, fillvalue=REPEAT)), np.int64).reshape(-1, len(choices))
+        by_axis = table.take(self._job_of, 1).swapaxes(0, 1)
+        return Candidates(site, self._passes, [first_valid(site, self._passes, self._matrices, by_axis)])
+
+
+@lru_cache(maxsize=1 << 14)
+def layout_of(degrees: Degrees, head_groups: int) -> RecipeLayout:
+    return RecipeLayout.of(degrees, degrees.context, head_groups)
+
+
 @lru_cache(maxsize=1 << 15)
 def _candidates(layout: RecipeLayout, site: Site, passes: int) -> Candidates:
-    choices = _choices(layout, site)
+    choices = tuple([(*_choices(job, site), REPEAT) for job in _jobs(layout)])
     if layout.axes and choices[0][:1] == (site.batch,) and layout.axes[0].dense is Degree.DP:
         replicas = layout.axes[0].size
         if shares_out(site, passes * replicas):
@@ -117,43 +150,47 @@ def _first_valid(site: Site, passes: int, matrix: Matrix, choices: tuple[tuple[i
     return Candidates(site, passes, [valid])
 
 
+@lru_cache(maxsize=1 << 14)
+def _jobs(layout: RecipeLayout) -> list[AxisJob]:
+    cut_by_ep = {axis.dense is Degree.DP for axis in layout.axes if axis.expert is Degree.EP}
+    return [
+        AxisJob(dense, expert, layout.sequence_parallel, layout.context, (dense is Degree.DP) in cut_by_ep)
+        for _, dense, expert in layout.axes
+    ]
+
+
 @lru_cache(maxsize=1 << 15)
-def _choices(layout: RecipeLayout, site: Site) -> tuple[tuple[int, ...], ...]:
-    """What each axis cuts at an operator: the first of these that it divides."""
-    free = cuttable(site.rule)
-    return tuple(
-        [(*[f for f in _wanted(layout, axis, site) if f is not None and f in free], REPEAT) for axis in layout.axes]
-    )
+def _choices(job: AxisJob, site: Site) -> tuple[int, ...]:
+    """What an axis cuts at an operator: the first of these that it divides. With none, it repeats the work."""
+    return tuple(factor for factor in _wanted(job, site) if factor is not None and factor in cuttable(site.rule))
 
 
-def _wanted(layout: RecipeLayout, axis: Axis, site: Site) -> tuple[int | None, ...]:
-    tokens = site.batch if axis.dense is Degree.DP else site.sequence
+def _wanted(job: AxisJob, site: Site) -> tuple[int | None, ...]:
+    tokens = site.batch if job.dense is Degree.DP else site.sequence
     if site.expert is not None:
-        return _among_experts(layout, axis, site, tokens)
-    if axis.dense is Degree.DP:
+        return _among_experts(job, site, tokens)
+    if job.dense is Degree.DP:
         return (tokens,)
-    if axis.dense is Degree.CP:
+    if job.dense is Degree.CP:
         if not site.mixes:
             return (tokens,)
-        return (*site.model, tokens) if layout.context == "heads" else (tokens, *site.model)
+        return (*site.model, tokens) if job.context == "heads" else (tokens, *site.model)
     if site.model:
         return site.model
     # Every device of a tensor-parallel group is given the same ids and labels.
-    if layout.sequence_parallel and not site.gathers and not site.on_ids:
+    if job.sequence_parallel and not site.gathers and not site.on_ids:
         return (tokens,)
     return ()
 
 
-def _among_experts(layout: RecipeLayout, axis: Axis, site: Site, tokens: int | None) -> tuple[int | None, ...]:
+def _among_experts(job: AxisJob, site: Site, tokens: int | None) -> tuple[int | None, ...]:
     if site.rule.with_role(Role.EXPERTS) and not site.rule.work:
         # Dispatch and combine see the tokens as the layer does. Where `ep` and `etp` both cut one dimension of those,
         # `etp` moves to the features, so that it stays out of the way of the AllToAll.
-        sharing = {each.dense is Degree.DP for each in layout.axes if each.expert is Degree.EP}
-        if axis.expert is Degree.ETP and (axis.dense is Degree.DP) in sharing:
+        if job.expert is Degree.ETP and job.is_beside_ep:
             return site.rule.inputs[0][-1]
-        return (tokens,) if layout.sequence_parallel or axis.dense is not Degree.TP else ()
-    if axis.expert is Degree.EP:
+    elif job.expert is Degree.EP:
         return (site.expert,)
-    if axis.expert is Degree.ETP:
+    elif job.expert is Degree.ETP:
         return site.model
-    return (tokens,) if layout.sequence_parallel or axis.dense is not Degree.TP else ()
+    return (tokens,) if job.sequence_parallel or job.dense is not Degree.TP else ()

@@ -80,6 +80,11 @@ class Use(NamedTuple):
     parameter: bool = False  # a later use of a parameter, whose source is the first use
 
     @property
+    def arrival_port(self) -> int:
+        """Whose layout the tensor comes in: the source's, or else the target's."""
+        return self.target_port if self.source is None else self.source_port
+
+    @property
     def batched(self) -> bool:
         """Both ends have their batch in the same dimension of the tensor."""
         ends = (self.source, self.source_port), (self.target, self.target_port)

@@ -8,9 +8,12 @@ from autoshard_cli.planner.request import Request, workload_of
 from autoshard_cli.planner.schedules import Schedules
 from autoshard_cli.planner.setup import Setup
 from autoshard_cli.readers.topology_file import read_topology
+from autoshard_cli.search.drafts import Setting
 from autoshard_cli.search.pipeline_table import figures_of
-from autoshard_cli.search.recipes import RecipeSearch, Setting
+from autoshard_cli.search.recipes import RecipeSearch
 from autoshard_cli.search.solution import Solution
+from autoshard_cli.sharding.recipe import layout_of
+from autoshard_cli.sharding.storage import Storage
 from tests.graphs import load
 
 LLAMA = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 4}
@@ -22,10 +25,13 @@ def every_setting(space, has_experts):
     for stages, passes in space.schedules():
         table = space.table(stages)
         for grid in space.expert_grids(stages)[: None if has_experts else 1] if table else ():
-            for degrees in space.recipes(grid, passes):
-                storages = list(space.storages(degrees))
-                for storage in storages:
-                    storages += filter(None, [space.in_smaller_groups(degrees, storage)])
+            for dense in space.recipes(stages, passes, grid.sp, grid.tp):
+                degrees, replicas = dense._replace(ep=grid.ep, etp=grid.etp), dense.dp * dense.cp
+                sizes = [
+                    n for n in range(2, replicas) if replicas % n == 0 and n * dense.tp % (grid.ep * grid.etp) == 0
+                ]
+                storages = [Storage.of(zero, degrees.recipe(size)) for zero in (1, 2, 3) for size in sizes]
+                for storage in [*space.storages(stages), *storages]:
                     rows = [row for row in table.rows if row.partition.schedule(passes).is_valid]
                     if space.admits(degrees, storage):
                         yield from (Setting(degrees, storage, passes, *row[:2]) for row in rows)
@@ -39,7 +45,7 @@ def test_the_fastest_and_the_smallest_recipe_under_any_limit(config):
     outcomes = []
     for setting in filter(space.admits_plan, every_setting(space, config is MIXTRAL)):
         degrees, storage, passes, partition, amount = setting
-        layout, table = setup.timed_recipes.layout(degrees), space.table(degrees.pp)
+        layout, table = layout_of(degrees, context.analysis.structure.head_groups), space.table(degrees.pp)
         problem = context.problem(layout, 4 // degrees.pp, passes, storage)
         plan = Solution.of(layout, problem, context.evaluator(partition, amount), [0] * len(problem.domains))
         outcomes.append(plan.outcome)

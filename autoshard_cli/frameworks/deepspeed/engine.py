@@ -72,7 +72,7 @@ class Engine:
     habits: Habits
     stage: int
     ranks: int
-    microbatches: int
+    accumulates: bool  # the step has several microbatches
 
     @property
     def weights(self) -> float:
@@ -94,7 +94,7 @@ class Engine:
     def gradients(self, made: float) -> float:
         """Once the step's last backward pass has made so many elements of them."""
         width, sum_width, trained = self.width, self._sum_width, self._sizes.trained
-        is_offloaded, accumulates = self.habits.offload != "none", self.microbatches > 1
+        is_offloaded, accumulates = self.habits.offload != "none", self.accumulates
         whole = trained if accumulates else made
         if self.stage == 3:
             return 0.0 if is_offloaded else self._shard * sum_width
@@ -130,9 +130,9 @@ class Engine:
             bucket = min(bucket, round(self._shard))  # each owner's part goes on its own
         widened = sum_width * (sum_width > width)
         if self._sums_whole:
-            return largest * max(widened, width * (self.microbatches > 1))
+            return largest * max(widened, width * self.accumulates)
         if self.stage == 1:
-            return max(largest * width * (self.microbatches > 1 or widened > 0), bucket * sum_width)
+            return max(largest * width * (self.accumulates or widened > 0), bucket * sum_width)
         copies = width + widened if self.stage == 2 else sum_width * (1 + 1 / self.ranks)
         return max(largest * (width + widened + sum_width / self.ranks * (self.stage == 3)), bucket * copies)
 

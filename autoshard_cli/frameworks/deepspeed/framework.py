@@ -15,7 +15,7 @@ from autoshard_cli.frameworks.torch.eager import Activations
 from autoshard_cli.frameworks.torch.operator_memory import LeastMemory, OperatorMemory
 from autoshard_cli.frameworks.trainer import recomputed_every
 from autoshard_cli.graph.architecture import Architecture
-from autoshard_cli.plan.options import Recipe, Switches
+from autoshard_cli.plan.options import Switches
 from autoshard_cli.plan.schema import Configuration, Plan
 
 _UNCUT = {
@@ -32,6 +32,7 @@ class DeepSpeed(Framework):
     file_name = "deepspeed.json"
     platforms = ("nvidia", "amd")
     layouts = "recipes"
+    lacked_degrees = _UNCUT
     counts_stage_memory = True
     techniques = frozenset({"lora", "freeze", "optimizer sgd", "offload optimizer", "offload parameters"})
 
@@ -41,8 +42,8 @@ class DeepSpeed(Framework):
         yield from _to_the_model(workload)
         yield from super().objections(workload, configuration, plan)
         yield from features.pipeline(self, configuration)
-        if configuration.recipe:
-            yield from self._to_the_recipe(configuration.recipe)
+        if (recipe := configuration.recipe) and recipe.fsdp not in (None, recipe.dp):
+            yield self.cannot(f"fsdp={recipe.fsdp}: ZeRO shards over all the replicas", "Leave fsdp out of the recipe.")
         yield from self._to_recomputation(workload, configuration)
         if configuration.zero == 0 and workload.options.offload != "none":
             yield self.cannot("offloading without ZeRO", "Plan with --zero 2 or 3.")
@@ -60,14 +61,14 @@ class DeepSpeed(Framework):
     def memory_model(self, workload: Workload, habits: Habits, policy: Policy) -> CostModel:
         is_bound = _described(workload) is not None
         activations = LeastMemory(habits, policy, keeps_logits=True) if is_bound else OperatorMemory(habits, policy)
-        return EngineMemory(activations, workload.graph, habits, is_bound)
+        return EngineMemory(activations, workload.graph, habits, workload.topology.devices, is_bound)
 
     def stage_memory(self, workload: Workload, configuration: Configuration) -> list[dict[str, int]] | None:
         model, recipe, devices = _described(workload), configuration.recipe, workload.topology.devices
         if model is None or recipe is None or recipe.dp != devices or configuration.microbatch is None:
             return None
         habits = replace(_habits(workload), **workload.topology.stack)
-        engine = Engine(workload.graph, habits, configuration.zero or 0, devices, configuration.microbatches)
+        engine = Engine(workload.graph, habits, configuration.zero or 0, devices, configuration.microbatches > 1)
         sequence = workload.graph.tensors["input_ids"].shape[1]
         activations = Activations(model, configuration.microbatch, sequence, engine.width)
         return [peak_memory(engine, activations, _recomputed(workload, configuration))]
@@ -90,14 +91,6 @@ class DeepSpeed(Framework):
         if options.freeze:
             told.append('Freeze every parameter that is not in config["autoshard"]["trained_parameters"].')
         return told
-
-    def _to_the_recipe(self, recipe: Recipe) -> Iterator[Diagnostic]:
-        fix = f"It runs --recipe dp={recipe.devices}."
-        for name, reason in _UNCUT.items():
-            if getattr(recipe, name) > 1:
-                yield self.cannot(f"{name}={getattr(recipe, name)}: {reason}", fix)
-        if recipe.fsdp not in (None, recipe.dp):
-            yield self.cannot(f"fsdp={recipe.fsdp}: ZeRO shards over all the replicas", fix)
 
     def _to_recomputation(self, workload: Workload, configuration: Configuration) -> Iterator[Diagnostic]:
         if configuration.recompute == "selective":

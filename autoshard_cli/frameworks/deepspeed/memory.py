@@ -5,6 +5,8 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
+
 from autoshard_cli.cost.channels import Channel, Costs
 from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.model import CostModel, Edge, Replicas
@@ -85,9 +87,10 @@ def _backward(engine: Engine, activations: Activations, recomputed: range) -> It
 class EngineMemory:
     """Activations by another model, and the engine's bytes shared out among the parameters."""
 
-    def __init__(self, activations: CostModel, graph: Graph, habits: Habits, is_bound: bool) -> None:
+    def __init__(self, activations: CostModel, graph: Graph, habits: Habits, ranks: int, is_bound: bool) -> None:
         """A bound has only what is there all the time. Otherwise the largest temporaries are taken to be."""
-        self._activations, self._graph, self._habits, self._is_bound = activations, graph, habits, is_bound
+        self._activations, self._graph, self._habits = activations, graph, habits
+        self._ranks, self._is_bound = ranks, is_bound
 
     def operator(self, candidates: Candidates) -> Costs:
         return self._activations.operator(candidates)
@@ -99,15 +102,21 @@ class EngineMemory:
         return self._activations.edge(edge)
 
     def parameter(self, replicas: Replicas, user: Candidates, rows: slice) -> Costs:
-        graph, habits = self._graph, self._habits
-        engine, sizes = Engine(graph, habits, replicas.storage.zero, user.devices, replicas.passes), sizes_of(graph)
+        sizes = sizes_of(self._graph)
+        engine, accumulating = (
+            Engine(self._graph, self._habits, replicas.storage.zero, self._ranks, each) for each in (False, True)
+        )
         weights = engine.weights + (0 if self._is_bound else engine.gathered(sizes.largest))
         costs = {Channel.WEIGHTS: replicas.elements * weights / sizes.total}
         if not replicas.stored.trained:
             return costs
-        gradients = engine.gradients(0)
-        if not self._is_bound:
-            backward = engine.gradients(sizes.trained) + engine.buckets(True) + engine.reducing(sizes.largest_trained)
-            gradients = max(backward, engine.stepping)
+        gradients = np.where(replicas.accumulates, self._gradients(accumulating), self._gradients(engine))
         share = replicas.elements / sizes.trained
         return costs | {Channel.GRADIENTS: share * gradients, Channel.OPTIMIZER: share * engine.optimizer}
+
+    def _gradients(self, engine: Engine) -> float:
+        if self._is_bound:
+            return engine.gradients(0)
+        sizes = sizes_of(self._graph)
+        backward = engine.gradients(sizes.trained) + engine.buckets(True) + engine.reducing(sizes.largest_trained)
+        return max(backward, engine.stepping)

@@ -8,7 +8,6 @@ import numpy as np
 from autoshard_cli.cost.channels import Channel, Costs
 from autoshard_cli.cost.model import Edge, Replicas
 from autoshard_cli.sharding.candidates import Candidates
-from autoshard_cli.sharding.layout import group_sizes
 from autoshard_cli.sharding.site import Use
 
 _SHORT_VECTOR = 2**14  # elements; such a gain or bias may stay whole, as it does in MaxText
@@ -33,7 +32,7 @@ class EqualShards:
             return {}
         divides = np.zeros(len(family.masks), bool)
         for dim, extent in zip(dims, shape, strict=True):
-            piece = extent // group_sizes(family.matrix)[family.masks[:, list(dim)].sum(1)]
+            piece = extent // family.pieces(dim)
             divides |= piece % replicas.shards == 0
         return {Channel.BARRED: np.where(divides, 0.0, np.inf)}
 

@@ -9,7 +9,7 @@ from autoshard_cli.cost.model import Edge, Replicas, forward_group
 from autoshard_cli.ops.registry import Family
 from autoshard_cli.sharding.candidates import Candidates, Placements
 from autoshard_cli.sharding.collectives import forward_steps
-from autoshard_cli.sharding.layout import Floats, group_sizes
+from autoshard_cli.sharding.layout import Floats
 from autoshard_cli.sharding.site import Use
 
 _SENDING_BOOLEANS = 1e20
@@ -64,7 +64,7 @@ class BytesModel:
         for port in mirrored if self.training and family not in _UNMIRRORED else ():
             if site.trainable[port]:
                 backward += slices[port] * (
-                    slices[port] * candidates.devices > site.port_bytes(candidates.passes)[port] * (1 + 1e-9)
+                    slices[port] * candidates.devices > candidates.whole_bytes[port] * (1 + 1e-9)
                 )
 
         # Ties go to data parallelism.
@@ -84,14 +84,14 @@ class BytesModel:
 
     def edge(self, edge: Edge) -> Costs:
         """Every step is priced at the size of the source's slice."""
-        p, sizes = edge.moves.phases, group_sizes(edge.matrix)
+        p, sizes = edge.moves.phases, edge.matrices.sizes
         piece = edge.slice_bytes(p.cut)
         gathers, exchanges = p.gather != 0, p.exchange != 0
-        forward = piece * (gathers * sizes[p.gather] / 2 + 2 * exchanges)
+        forward = piece * (gathers * sizes(p.gather) / 2 + 2 * exchanges)
         backward = piece * (gathers / 2 + 2 * exchanges) * self.training
         touched = (p.early != 0) * 1.0 + (p.late != 0)
         for group in (p.gather, p.exchange):
-            touched += (group != 0) * np.where(group & ~p.leading == 0, 2, 2 * (sizes[group] + 1))
+            touched += (group != 0) * np.where(group & ~p.leading == 0, 2, 2 * (sizes(group) + 1))
         traffic = self.beta * (self._refined(forward) + self._refined(backward))
         if edge.use.target.dtypes[edge.use.target_port] == "bool":
             traffic = (forward > 0) * _SENDING_BOOLEANS

@@ -5,7 +5,6 @@ import numpy as np
 from autoshard_cli.cost.channels import Channel, Costs
 from autoshard_cli.cost.model import Edge, Replicas
 from autoshard_cli.sharding.candidates import Candidates
-from autoshard_cli.sharding.layout import group_sizes
 from autoshard_cli.sharding.site import Use
 
 
@@ -17,7 +16,7 @@ class EqualRows:
             return {}
         site, family = replicas.stored.site, replicas.family
         first = site.ports[replicas.stored.port][:1]
-        cuts = group_sizes(family.matrix)[family.masks[:, [factor for dim in first for factor in dim]].sum(1)]
+        cuts = family.pieces([factor for dim in first for factor in dim])
         return {Channel.BARRED: np.where(site.elements(first, 1) // cuts % replicas.shards, np.inf, 0.0)}
 
     def operator(self, candidates: Candidates) -> Costs:

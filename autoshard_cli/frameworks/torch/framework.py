@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
+from types import MappingProxyType
 
 from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.model import CostModel, Policy
@@ -12,16 +13,14 @@ from autoshard_cli.frameworks.base import Framework, Workload
 from autoshard_cli.frameworks.torch.equal_rows import EqualRows
 from autoshard_cli.frameworks.torch.limits import limits_of
 from autoshard_cli.frameworks.torch.memory import NativeMemory, optimizer_of
-from autoshard_cli.frameworks.torch.module import operator_problems, torch_module
 from autoshard_cli.frameworks.torch.native import OPTIMIZERS, native_module
 from autoshard_cli.frameworks.torch.operator_memory import LeastMemory, OperatorMemory
 from autoshard_cli.frameworks.torch.run import RunSettings
 from autoshard_cli.frameworks.torch.units import parts_of
+from autoshard_cli.graph.model import Graph
 from autoshard_cli.plan.options import Switches
 from autoshard_cli.plan.schema import Configuration, Plan
 from autoshard_cli.sharding.storage import Storage
-
-_operator_problems = lru_cache(maxsize=4)(operator_problems)
 
 
 class Torch(Framework):
@@ -71,6 +70,8 @@ class Torch(Framework):
         return [] if options.zero == 3 or (options.recipe and options.recipe.fsdp) else [EqualRows()]
 
     def write(self, workload: Workload, plan: Plan) -> str:
+        from autoshard_cli.frameworks.torch.module import torch_module
+
         return torch_module(workload.graph, plan)
 
 
@@ -79,6 +80,7 @@ class NativeTorch(Framework):
 
     name, title, platforms = Torch.name, Torch.title, Torch.platforms
     layouts = "recipes"
+    lacked_degrees = MappingProxyType({"etp": "it leaves each expert whole"})
     counts_stage_memory = True
     techniques = frozenset(
         [
@@ -148,6 +150,13 @@ class NativeTorch(Framework):
     def write(self, workload: Workload, plan: Plan) -> str:
         assert plan.configuration
         return native_module(workload.graph, plan, RunSettings.of(workload, plan.configuration))
+
+
+@lru_cache(maxsize=4)
+def _operator_problems(graph: Graph) -> list[Diagnostic]:
+    from autoshard_cli.frameworks.torch.module import operator_problems
+
+    return operator_problems(graph)
 
 
 FRAMEWORK = Torch()

@@ -43,8 +43,6 @@ class Limits:
             if obstacle and getattr(recipe, name) > 1:
                 yield f"{name}={getattr(recipe, name)} {obstacle}"
                 return
-        if recipe.etp > 1:
-            yield f"etp={recipe.etp}: it leaves each expert whole"
         if self.kv_heads % (recipe.tp * recipe.cp):
             yield f"tp * cp = {recipe.tp * recipe.cp}, which does not divide the {self.kv_heads} key-value heads"
         if self.model and self.model.vocab % recipe.tp:

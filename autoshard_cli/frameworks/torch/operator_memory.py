@@ -36,15 +36,14 @@ class OperatorMemory(MemoryModel):
         shard = np.ceil(replicas.elements / replicas.shards)
         master = self.habits.master_bytes if replicas.width < 4 else 0
         stored = shard * (master or replicas.width)
-        if replicas.passes == 1:
-            costs[Channel.GRADIENTS] = 0.0
-            costs[Channel.WORKING] = costs[Channel.WORKING] - replicas.elements * replicas.width * (
-                replicas.shards == 1
-            )
+        is_one_pass = np.logical_not(replicas.accumulates)
+        costs[Channel.GRADIENTS] = costs[Channel.GRADIENTS] * replicas.accumulates
+        unbuffered = replicas.elements * replicas.width * (is_one_pass & (replicas.shards == 1))
+        costs[Channel.WORKING] = costs[Channel.WORKING] - unbuffered
         # Beside what is stored, there is the copy that its operator reads. A lookup keeps none for backward.
         copies = costs[Channel.WEIGHTS] - shard * replicas.width * ((replicas.shards > 1) | (master == 0))
-        if replicas.passes == 1 and replicas.stored.site.family is Family.GATHER:
-            copies = copies * 0
+        if replicas.stored.site.family is Family.GATHER:
+            copies = copies * replicas.accumulates
         costs[Channel.WEIGHTS] = copies + stored * (master == 0)
         # AdamW's step has the gradient, and the root of the second moment, for all weights at once.
         costs[Channel.LATE] = np.maximum(2 * stored - copies - costs[Channel.GRADIENTS], 0.0)
@@ -68,7 +67,7 @@ class LeastMemory(MemoryModel):
     def parameter(self, replicas: Replicas, user: Candidates, rows: slice) -> Costs:
         costs = self._least(super().parameter(replicas, user, rows))
         # With one microbatch, gradients come only as activations go.
-        return {channel: each for channel, each in costs.items() if replicas.passes > 1 or channel != Channel.GRADIENTS}
+        return {**costs, Channel.GRADIENTS: costs.get(Channel.GRADIENTS, 0.0) * replicas.accumulates}
 
     def _least(self, costs: Costs) -> Costs:
         return {channel: each for channel, each in costs.items() if channel not in self._left_out}

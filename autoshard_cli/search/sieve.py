@@ -1,0 +1,221 @@
+"""All recipes, bounded as arrays, so that only the few that may be best are looked at one by one.
+
+Drafts wait in pools, one for each step. The pool with the lowest bound hands its best drafts to the next step, which
+makes one more choice for them and bounds them again. It hands over more each time, since a call costs more than a row.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cache, partial, reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from autoshard_cli.cost.channels import PASS
+from autoshard_cli.schedule.one_f_one_b import stretch
+from autoshard_cli.search.drafts import CONTEXTS, Decided, Drafts, RecipeSpace
+from autoshard_cli.search.pipeline_table import FIGURES, Bounds, PipelineTable
+from autoshard_cli.search.recipe_bounds import Known, RecipeBounds
+from autoshard_cli.sharding.layout import Bools, Floats, Ints
+from autoshard_cli.sharding.matrices import distinct_rows
+from autoshard_cli.sharding.recipe import Degrees
+from autoshard_cli.sharding.storage import Storage
+
+_SCHEDULES, _DRAFTS, _FINISHED = 64, 256, 64  # so many leave a pool at first
+_GROWTH = 3
+_SLICE = 512  # drafts whose bounds for all rows stay in the processor's cache
+
+
+class Sieved(NamedTuple):
+    """A recipe with all but its row chosen."""
+
+    bound: float
+    degrees: Degrees
+    storage: Storage
+    passes: int
+    figures: Callable[[], Floats]  # [kind, figure]
+
+
+class Step(NamedTuple):
+    divide: Callable[[Drafts], tuple[Drafts, Ints]]
+    decided: Decided  # after it
+
+
+class Pool:
+    def __init__(self, batch: int) -> None:
+        self.drafts, self.bounds = Drafts.of_schedules(1, ()), np.zeros(0)
+        self.lowest = np.inf
+        self._batch = batch
+
+    def add(self, drafts: Drafts, bounds: Floats) -> None:
+        possible = np.flatnonzero(bounds < np.inf)
+        self._hold(Drafts.joined([self.drafts, drafts.take(possible)]), np.append(self.bounds, bounds[possible]))
+
+    def best(self, at_least_up_to: float) -> tuple[Drafts, Floats]:
+        """They leave the pool."""
+        count = min(self._batch, len(self.bounds)) - 1
+        is_taken = self.bounds <= max(np.partition(self.bounds, count)[count], at_least_up_to)
+        taken, left = np.flatnonzero(is_taken), np.flatnonzero(~is_taken)
+        found = self.drafts.take(taken), self.bounds[taken]
+        self._hold(self.drafts.take(left), self.bounds[left])
+        self._batch *= _GROWTH
+        return found
+
+    def _hold(self, drafts: Drafts, bounds: Floats) -> None:
+        self.drafts, self.bounds, self.lowest = drafts, bounds, float(bounds.min(initial=np.inf))
+
+
+class Sieve:
+    def __init__(self, bounds: RecipeBounds, space: RecipeSpace, limit: float, by_memory: bool) -> None:
+        """Bounds are on time, or `by_memory`, over the rows that may stay within `limit` bytes."""
+        self._bounds, self._space, self._limit, self._by_memory = bounds, space, limit, by_memory
+        self._steps = [Step(lambda drafts: (drafts, np.arange(len(drafts.pp))), Decided(0))]
+        if bounds.has_experts:  # they cost the most, so they are chosen first
+            self._steps += [
+                Step(self._by_grid, Decided.GRID),
+                Step(self._by_storage, Decided.GRID | Decided.STORAGE),
+                Step(self._by_recipe, Decided.GRID | Decided.STORAGE | Decided.RECIPE),
+            ]
+        else:
+            self._steps += [
+                Step(self._by_recipe, Decided.RECIPE),
+                Step(self._by_storage, Decided.RECIPE | Decided.STORAGE),
+            ]
+        self._pools = [
+            Pool(batch) for batch in (_SCHEDULES, _SCHEDULES, *[_DRAFTS] * (len(self._steps) - 2), _FINISHED)
+        ]
+        self._weights: dict[tuple[int, int], Bounds] = {}
+        self._recipes = cache(self._recipes_under)
+        schedules = Drafts.of_schedules(bounds.context.devices, space.schedules())
+        self._pools[0].add(schedules, np.zeros(len(schedules.pp)) if by_memory else self._ideal_seconds(schedules))
+
+    @property
+    def lowest(self) -> float:
+        return min(pool.lowest for pool in self._pools)
+
+    def advance(self, at_least_up_to: float = 0.0) -> list[Sieved]:
+        """By one step of the best drafts. Those that have then been through every step are returned."""
+        depth = min(
+            range(len(self._pools)),
+            key=lambda at: (self._pools[at].lowest > at_least_up_to and self._pools[at].lowest, at),
+        )
+        drafts, bounds = self._pools[depth].best(at_least_up_to)
+        if depth == len(self._steps):
+            rows = np.flatnonzero(self._is_admitted(drafts))
+            return list(self._sieved(drafts.take(rows), bounds[rows])) if len(rows) else []
+        step = self._steps[depth]
+        drafts, parents = step.divide(drafts)
+        if len(parents):
+            known = self._bounds.known(drafts, step.decided)
+            self._pools[depth + 1].add(drafts, np.maximum(bounds[parents], self._bound(drafts, known)))
+        return []
+
+    def _ideal_seconds(self, schedules: Drafts) -> Floats:
+        """With every stage the mean one, and as many chunks as there can be."""
+        context = self._bounds.context
+        occurrences, found = np.bincount(context.cost_graph.occurrences[0]), []
+        for stages, passes in zip(schedules.pp.tolist(), schedules.passes.tolist(), strict=True):
+            interleave = self._space.most_interleave(stages) if passes % stages == 0 else 1
+            in_pass = occurrences @ context.ideal(context.devices // stages, passes)[:, PASS].sum(1)
+            found.append(stretch(stages, interleave, passes) * in_pass)
+        return np.array(found)
+
+    def _by_grid(self, schedules: Drafts) -> tuple[Drafts, Ints]:
+        """Each in its plainest recipe, since every other gives an expert as many tokens."""
+
+        def grids(stages: int) -> list[tuple[int, ...]]:
+            return [(each.tp, each.ep, each.etp, each.sp) for each in self._space.expert_grids(stages)]
+
+        drafts, parents = schedules.divided([schedules.pp], ("tp", "ep", "etp", "sp"), grids)
+        by = drafts.pp, drafts.passes, drafts.sp, drafts.tp
+        drafts, rows = drafts.divided(by, _OUTSIDE_EXPERTS, lambda *key: self._recipes(*key)[:1])
+        return drafts, parents[rows]
+
+    def _by_recipe(self, drafts: Drafts) -> tuple[Drafts, Ints]:
+        grid_tp = np.where(drafts.sp, 1, drafts.tp)
+        drafts, parents = drafts.divided(
+            (drafts.pp, drafts.passes, drafts.sp, grid_tp), _OUTSIDE_EXPERTS, self._recipes
+        )
+        return _kept(drafts, parents, _has_groups(drafts, drafts.tp))
+
+    def _recipes_under(self, stages: int, passes: int, sp: int, tp: int) -> Ints:
+        recipes = self._space.recipes(stages, passes, sp, tp)
+        if self._by_memory:  # smaller microbatches never need more memory, once gradients accumulate at all
+            recipes = [each for each in recipes if passes in (1, self._space.most_passes(each.dp, stages))]
+        return np.array([(each.dp, each.tp, each.cp, each.sp, CONTEXTS.index(each.context)) for each in recipes])
+
+    def _by_storage(self, drafts: Drafts) -> tuple[Drafts, Ints]:
+        def storages(stages: int) -> list[tuple[int, int]]:
+            return [
+                (self._bounds.number(storage), devices)
+                for storage in self._space.storages(stages)
+                # Smaller groups never need less memory.
+                for devices in (0, *(() if self._by_memory else self._space.shard_devices(stages, storage)))
+            ]
+
+        rows = np.arange(len(drafts.pp))
+        if not self._bounds.has_experts:
+            drafts, rows = _kept(drafts, rows, self._is_admitted(drafts))
+        if not len(rows):
+            return drafts, rows
+        drafts, parents = drafts.divided([drafts.pp], ("storage", "shard_devices"), storages)
+        divides = drafts.shard_devices % (drafts.ep * drafts.etp) == 0
+        return _kept(drafts, rows[parents], divides & _has_groups(drafts, 1 if self._bounds.has_experts else drafts.tp))
+
+    def _is_admitted(self, drafts: Drafts) -> Bools:
+        first, sort = distinct_rows(*drafts[: len(Degrees._fields)])
+        return np.array([self._space.admits(each) for each in drafts.take(first).degrees()], bool).take(sort)
+
+    def _bound(self, drafts: Drafts, known: list[Known]) -> Floats:
+        found = np.full(len(drafts.pp), np.inf)
+        first, sort = distinct_rows(drafts.pp, drafts.passes)
+        order = np.argsort(sort, kind="stable")
+        for row, alike in zip(first.tolist(), np.split(order, np.bincount(sort).cumsum()[:-1]), strict=True):
+            table, passes = self._space.table(int(drafts.pp[row])), int(drafts.passes[row])
+            for start in range(0, len(alike) if table else 0, _SLICE):
+                assert table
+                rows = alike[start : start + _SLICE]
+                lines = reduce(np.add, (part.lines(table, columns[rows]) for part, columns in known))
+                found[rows] = self._best_row(table, passes, lines)
+        for part, columns in known:
+            found[part.is_barred[columns] > 0] = np.inf
+        return found
+
+    def _best_row(self, table: PipelineTable, passes: int, lines: Floats) -> Floats:
+        if (weights := self._weights.get((table.stages, passes))) is None:
+            weights = self._weights[table.stages, passes] = table.weights(lines[0], passes)
+        memory = weights.memory @ lines.T
+        bounds = memory if self._by_memory else weights.seconds @ lines.T
+        bounds[memory > self._limit] = np.inf
+        least: Floats = bounds.min(0, initial=np.inf)
+        return least
+
+    def _sieved(self, drafts: Drafts, bounds: Floats) -> Iterator[Sieved]:
+        known = self._bounds.known(drafts, self._steps[-1].decided)
+        columns = zip(bounds.tolist(), drafts.degrees(), *(field.tolist() for field in drafts[8:]), strict=True)
+        for row, (bound, degrees, passes, number, shard_devices) in enumerate(columns):
+            storage = self._bounds.storages[number]
+            if shard_devices:
+                experts = shard_devices // (degrees.ep * degrees.etp) if self._bounds.has_experts else 0
+                storage = storage._replace(group=shard_devices // degrees.tp, expert_group=experts)
+            yield Sieved(bound, degrees, storage, passes, partial(self._figures, known, row))
+
+    def _figures(self, known: list[Known], row: int) -> Floats:
+        figures = np.zeros((len(self._bounds.context.cost_graph.kinds), FIGURES))
+        for part, columns in known:
+            figures[part.kinds] = part.figures(int(columns[row]))
+        return figures
+
+
+_OUTSIDE_EXPERTS = ("dp", "tp", "cp", "sp", "context")
+
+
+def _has_groups(drafts: Drafts, tp: Ints | int) -> Bools:
+    """Whether the devices that share the shards out are several whole replicas."""
+    devices = drafts.shard_devices
+    has_groups: Bools = (devices == 0) | ((devices % tp == 0) & (devices > tp))
+    return has_groups
+
+
+def _kept(drafts: Drafts, parents: Ints, is_kept: Bools) -> tuple[Drafts, Ints]:
+    rows = np.flatnonzero(is_kept)
+    return drafts.take(rows), parents[rows]
