@@ -6,9 +6,9 @@ from math import prod
 import numpy as np
 
 from autoshard_cli.cost.channels import Channel, Costs
-from autoshard_cli.cost.model import Edge, Replicas
+from autoshard_cli.cost.model import Replicas
+from autoshard_cli.frameworks.constraint import Constraint
 from autoshard_cli.sharding.candidates import Candidates
-from autoshard_cli.sharding.site import Use
 
 _SHORT_VECTOR = 2**14  # elements; such a gain or bias may stay whole, as it does in MaxText
 
@@ -21,7 +21,7 @@ def may_stay_whole(shape: Sequence[int]) -> bool:
     return len(shape) < 2 and prod(shape) <= _SHORT_VECTOR
 
 
-class EqualShards:
+class EqualShards(Constraint):
     """Bars ZeRO 3 from the slices that have no dimension for it."""
 
     def parameter(self, replicas: Replicas, user: Candidates, rows: slice) -> Costs:
@@ -35,12 +35,3 @@ class EqualShards:
             piece = extent // family.pieces(dim)
             divides |= piece % replicas.shards == 0
         return {Channel.BARRED: np.where(divides, 0.0, np.inf)}
-
-    def operator(self, candidates: Candidates) -> Costs:
-        return {}
-
-    def arrival(self, use: Use, source: Candidates, port: int) -> Costs:
-        return {}
-
-    def edge(self, edge: Edge) -> Costs:
-        return {}

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from autoshard_cli.cost.channels import Channel, Costs
-from autoshard_cli.cost.model import Edge, Replicas
+from autoshard_cli.cost.model import Edge
+from autoshard_cli.frameworks.constraint import Constraint
 from autoshard_cli.ops.registry import Family
-from autoshard_cli.sharding.candidates import Candidates
 from autoshard_cli.sharding.site import Use
 
 
 @dataclass(frozen=True)
-class EqualLayouts:
+class EqualLayouts(Constraint):
     elementwise_follow: bool
 
     def binds(self, use: Use) -> bool:
@@ -25,12 +25,3 @@ class EqualLayouts:
     def edge(self, edge: Edge) -> Costs:
         p = edge.moves.phases
         return {Channel.BARRED: np.where(p.travels | p.early | p.late, np.inf, 0.0)} if self.binds(edge.use) else {}
-
-    def operator(self, candidates: Candidates) -> Costs:
-        return {}
-
-    def arrival(self, use: Use, source: Candidates, port: int) -> Costs:
-        return {}
-
-    def parameter(self, replicas: Replicas, user: Candidates, rows: slice) -> Costs:
-        return {}

@@ -3,12 +3,12 @@
 import numpy as np
 
 from autoshard_cli.cost.channels import Channel, Costs
-from autoshard_cli.cost.model import Edge, Replicas
+from autoshard_cli.cost.model import Replicas
+from autoshard_cli.frameworks.constraint import Constraint
 from autoshard_cli.sharding.candidates import Candidates
-from autoshard_cli.sharding.site import Use
 
 
-class EqualRows:
+class EqualRows(Constraint):
     """Bars ZeRO 3 from the slices whose rows do not divide."""
 
     def parameter(self, replicas: Replicas, user: Candidates, rows: slice) -> Costs:
@@ -18,12 +18,3 @@ class EqualRows:
         first = site.ports[replicas.stored.port][:1]
         cuts = family.pieces([factor for dim in first for factor in dim])
         return {Channel.BARRED: np.where(site.elements(first, 1) // cuts % replicas.shards, np.inf, 0.0)}
-
-    def operator(self, candidates: Candidates) -> Costs:
-        return {}
-
-    def arrival(self, use: Use, source: Candidates, port: int) -> Costs:
-        return {}
-
-    def edge(self, edge: Edge) -> Costs:
-        return {}
