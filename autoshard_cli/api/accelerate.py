@@ -20,7 +20,7 @@ def plan_for_accelerate(job: Job, target: str, tell: Tell, progress: Progress | 
     require_fsdp_model(workload)
     plans, too_large = [], []
     for settled in fsdp_searches(workload):
-        arguments = replace(job.arguments, options=settled.model_copy(update={"offload": options.offload}))
+        arguments = job.arguments._replace(options=settled.model_copy(update={"offload": options.offload}))
         try:
             plans.append(replace(job, arguments=arguments).plan_for(target, tell, progress))
         except NoPlanFitsError as error:

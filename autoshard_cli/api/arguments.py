@@ -1,9 +1,8 @@
 """The options of a run, from flags, keywords or an options file."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import (
     AliasChoices,
@@ -112,8 +111,7 @@ OptionsFile = create_model(
 )
 
 
-@dataclass(frozen=True)
-class Arguments:
+class Arguments(NamedTuple):
     options: Options
     given: Mapping[str, Any]  # each option and setting that the user named
     devices: tuple[int, ...] = ()

@@ -68,7 +68,7 @@ class Job:
         if self.arguments.topology is not None:
             return self
         devices = self.arguments.devices or (other.devices,)
-        arguments = replace(self.arguments, topology=preset_of(other), devices=devices)
+        arguments = self.arguments._replace(topology=preset_of(other), devices=devices)
         return replace(self, graph=settled(self.graph, arguments, self.saved), arguments=arguments)
 
     def plan(self, progress: Progress | None = None) -> Plan:
@@ -96,7 +96,7 @@ class Job:
         """The plan that `export` writes: the framework's best, or the saved one as that framework runs it."""
         options = self.arguments.options
         if self.saved is None:
-            arguments = replace(self.arguments, options=options.model_copy(update={"target": target}))
+            arguments = self.arguments._replace(options=options.model_copy(update={"target": target}))
             return replace(self, arguments=arguments).plan(progress)
         from autoshard_cli.planner.export import saved_plan_for
         from autoshard_cli.planner.saved import require_same_graph

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-from dataclasses import asdict
 
 from autoshard_cli.cli.flags import Planning
 from autoshard_cli.frameworks.registry import framework
@@ -16,7 +15,7 @@ def export_line(flags: Planning, target: str) -> str | None:
         return None
     model = f"./{flags.model}" if flags.model.startswith("-") and flags.model != "-" else flags.model
     words = ["autoshard", "export", model]
-    for name, value in asdict(flags).items():
+    for name, value in flags._asdict().items():
         if name in _NOT_CARRIED or value is None:
             continue
         flag = name.replace("_", "-")

@@ -2,9 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
 from functools import wraps
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
@@ -41,8 +40,7 @@ Format = Annotated[Text, choice(FORMATS, "Default: table, or by the suffix of -o
 Output = Annotated[Text, option("FILE", "Write here, whole or not at all.", "-o", "--output")]
 
 
-@dataclass(frozen=True)
-class Planning:
+class Planning(NamedTuple):
     """What every command that takes MODEL accepts."""
 
     model: Model
@@ -99,7 +97,7 @@ def with_planning(command: Command) -> Command:
 
     @wraps(command)
     def run(**values: Any) -> None:
-        command(Planning(**{field.name: values.pop(field.name) for field in fields(Planning)}), **values)
+        command(Planning(**{name: values.pop(name) for name in Planning._fields}), **values)
 
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {each.name: each.annotation for each in parameters}

@@ -3,12 +3,13 @@
 import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 import typer
 
 from autoshard_cli.cli import calibrate, file_commands, model_commands, serve_command
+from autoshard_cli.cli.flags import Command
 from autoshard_cli.cli.output import remark
 from autoshard_cli.errors import InputError, NoPlanFitsError
 
@@ -16,23 +17,30 @@ NO, BAD_INPUT, BUG, INTERRUPTED, CLOSED_PIPE = 1, 2, 3, 130, 141
 
 _CONTEXT: dict[str, Any] = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
-# Plain help, because rich's takes longer to import than all the rest.
-app = typer.Typer(rich_markup_mode=None, no_args_is_help=True, context_settings=_CONTEXT)
-for command in (
-    model_commands.plan,
-    model_commands.verify,
-    model_commands.explain,
-    model_commands.check,
-    file_commands.diff,
-    model_commands.import_model,
-    model_commands.export,
-    calibrate.calibrate,
-    serve_command.serve,
-    file_commands.ops,
-    file_commands.topologies,
-    file_commands.schema,
-):
-    app.command(command.__name__.removesuffix("_model"))(command)
+_COMMANDS: dict[str, Command] = {
+    "plan": model_commands.plan,
+    "verify": model_commands.verify,
+    "explain": model_commands.explain,
+    "check": model_commands.check,
+    "diff": file_commands.diff,
+    "import": model_commands.import_model,
+    "export": model_commands.export,
+    "calibrate": calibrate.calibrate,
+    "serve": serve_command.serve,
+    "ops": file_commands.ops,
+    "topologies": file_commands.topologies,
+    "schema": file_commands.schema,
+}
+
+
+def _app_of(names: Iterable[str], **settings: Any) -> typer.Typer:
+    made = typer.Typer(rich_markup_mode=None, **settings)  # rich's help takes longer to import than all the rest
+    for name in names:
+        made.command(name)(_COMMANDS[name])
+    return made
+
+
+app = _app_of(_COMMANDS, no_args_is_help=True, context_settings=_CONTEXT)
 
 
 def _print_version(asked: bool) -> None:
@@ -63,10 +71,10 @@ def autoshard(
 def run(arguments: Sequence[str]) -> int:
     """Run one command line and return its exit code."""
     try:
-        group = typer.main.get_group(app)
-        # Reading the group's own flags would double the time of --help.
-        if arguments and arguments[0] in group.commands:
-            group.commands[arguments[0]].main(arguments[1:], prog_name=f"autoshard {arguments[0]}", **_CONTEXT)
+        # Only the command that is named is built: the flags of the others would double the time of its --help.
+        if arguments and arguments[0] in _COMMANDS:
+            command = typer.main.get_command(_app_of(arguments[:1], add_completion=False))
+            command.main(arguments[1:], prog_name=f"autoshard {arguments[0]}", **_CONTEXT)
         else:
             typer.main.get_command(app).main(arguments, prog_name="autoshard")
     except SystemExit as stop:
@@ -106,8 +114,6 @@ def main() -> None:
     sys.stderr = sys.stderr or open(closed, "w", closefd=False)  # noqa: SIM115
     sys.stdout = open(1 if sys.stdout else closed, "w", encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
     code = run(sys.argv[1:])
-    # Results are flushed as they are written. What remains failed to be, and Python would complain of it at exit.
-    for stream in (sys.stdout, sys.stderr):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-    gc.freeze()
-    sys.exit(code)
+    # Results are flushed as they are written, so what remains failed to be. Python's own exit would complain of that,
+    # and then free every object, one by one.
+    os._exit(code)

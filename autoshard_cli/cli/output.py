@@ -5,9 +5,8 @@ import shutil
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from autoshard_cli.cli.flags import FORMATS
 from autoshard_cli.errors import InputError, Location, did_you_mean
@@ -29,8 +28,7 @@ _SUFFIXES = {
 _WIDTH = 100
 
 
-@dataclass(frozen=True)
-class Destination:
+class Destination(NamedTuple):
     path: Path | None
     format: str
     summary: bool = False  # only the first section of a report
@@ -53,7 +51,7 @@ class Destination:
         return cls(path, chosen)
 
     def saying(self, gist: str) -> "Destination":
-        return replace(self, gist=gist)
+        return self._replace(gist=gist)
 
     def show(self, data: "BaseModel | Mapping[str, Any]", report: Callable[[], Report]) -> None:
         """Write `data` as JSON, or the report in any other format."""

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import asdict, replace
 from typing import Annotated, Any
 
 import typer
@@ -71,7 +70,7 @@ def serve(
     dims = read_arguments({"dim": sizes}).dim or {}
     if unused := sorted(dims.keys() & {"batch", "seq"}):
         raise InputError(f"--dim {unused[0]} is for training", "Give --concurrency, --input-tokens or --output-tokens.")
-    destination = replace(Destination.of(output, format, model, f"{model}/config.json", topology), summary=summary)
+    destination = Destination.of(output, format, model, f"{model}/config.json", topology)._replace(summary=summary)
     search = search_serving(read_model(model, dims, None), options)
     result = search.result()
     if verify:
@@ -103,7 +102,7 @@ def serve(
 
 
 def verify_as_served(flags: Planning, serving: Mapping[str, Text]) -> None:
-    given: dict[str, Any] = {name: value for name, value in asdict(flags).items() if value not in (None, [])}
+    given: dict[str, Any] = {name: value for name, value in flags._asdict().items() if value not in (None, [])}
     if given.get("phase") == "inference":
         del given["phase"]
     if foreign := [name for name in given if name not in inspect.signature(serve).parameters]:

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import TypeVar
 
 from autoshard_cli.api.arguments import read_arguments
@@ -32,17 +32,17 @@ def read_flag(name: str, given: Given | None, parse: Callable[[Given], Value]) -
 
 def start(flags: Planning, *inputs: str | None, output_from_file: bool = False) -> tuple[Job, Destination]:
     """Read the options and the model. `inputs` are further files that the output must not overwrite."""
-    given = asdict(flags)
+    given = flags._asdict()
     model, config = given.pop("model"), given.pop("config")
     given["dim"] = read_flag("--dim", flags.dim or None, lambda items: pairs(items, "--dim batch=64"))
     given["freeze"] = flags.freeze or None
     given["set"] = read_flag("--set", flags.set or None, lambda items: pairs(items, "--set beta=50"))
     arguments = read_arguments(given, config)
     if not output_from_file:  # an options file's `output` is its plan, which no other result may replace
-        arguments = replace(arguments, output=flags.output)
+        arguments = arguments._replace(output=flags.output)
         inputs = (*inputs, arguments.plan)
     inputs = (*inputs, model, f"{model}/config.json", config, arguments.topology)
-    destination = replace(Destination.of(arguments.output, arguments.format, *inputs), summary=arguments.summary)
+    destination = Destination.of(arguments.output, arguments.format, *inputs)._replace(summary=arguments.summary)
     saved = read_saved(arguments)
     graph = read_model(model, arguments.dim or {}, arguments.dtype, occasion_of(arguments, saved))
     return Job(as_planned(graph, saved) if saved else graph, arguments, saved), destination
@@ -77,7 +77,7 @@ def scale(job: Job) -> list[ScalingPoint]:
     for count in counts:
         gc.collect()  # the last search's tables
         try:
-            points.append(ScalingPoint.of(search(replace(job, arguments=replace(job.arguments, devices=(count,))))))
+            points.append(ScalingPoint.of(search(replace(job, arguments=job.arguments._replace(devices=(count,))))))
         except NoPlanFitsError as error:
             points.append(ScalingPoint(count, False, str(error), memory_bytes=error.least))
         except InputError as error:

@@ -17,8 +17,7 @@ from autoshard_cli.sharding.site import Site, Stored, Use
 from autoshard_cli.sharding.storage import Event, Storage, Usage, events
 
 
-@dataclass(frozen=True)
-class Policy:
+class Policy(NamedTuple):
     """The user's choices that change what a placement costs."""
 
     training: bool = True

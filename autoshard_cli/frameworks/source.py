@@ -5,10 +5,9 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from autoshard_cli.figures import duration, size
 from autoshard_cli.plan.schema import Plan
@@ -20,8 +19,7 @@ _INDENT = "    "
 _TEXT_WIDTH = 72
 
 
-@dataclass(frozen=True)
-class CallSource:
+class CallSource(NamedTuple):
     """A call of one of the generated module's own names."""
 
     function: str

@@ -1,8 +1,8 @@
 """Trace the batch and the sequence through the rules, since exported graphs do not name them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple
 
 from autoshard_cli.graph.model import Graph, Tensor
 from autoshard_cli.ops.rule import Cut, Dims, Role, Rule
@@ -14,8 +14,7 @@ Crossing = tuple[int, list[Spot | None]]
 """The factor that holds the axis, and where the axis lies in each of the operator's tensors."""
 
 
-@dataclass(frozen=True)
-class Trace:
+class Trace(NamedTuple):
     size: int  # of the part that was followed: all of the input's dimension, unless a reshape splits that
     extent: int  # of the input's dimension
     dims: Mapping[str, int]  # the dimension of each tensor that carries the axis

@@ -1,7 +1,6 @@
 """Assemble a graph one operator at a time, inferring shapes, types and dimension names."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from autoshard_cli.errors import InputError, Where, did_you_mean
@@ -39,7 +38,7 @@ class GraphBuilder:
         parameter: Parameter = Parameter(),  # noqa: B008 - frozen
     ) -> None:
         tensor = self._add(name, shape, dtype, dim_names)
-        self.parameters[name] = parameter if is_float(tensor.dtype) else replace(parameter, trainable=False)
+        self.parameters[name] = parameter if is_float(tensor.dtype) else parameter._replace(trainable=False)
 
     def add_op(
         self,

@@ -46,7 +46,7 @@ def with_lora(graph: Graph, rank: int, targets: Sequence[str] | None) -> Graph:
     modules = _targets(graph, targets)
     builder = GraphBuilder(graph.name, graph.dtype, (op.definition for op in graph.ops if op.definition.declaration))
     builder.tensors = dict(graph.tensors)
-    builder.parameters = {name: replace(each, trainable=False) for name, each in graph.parameters.items()}
+    builder.parameters = {name: each._replace(trainable=False) for name, each in graph.parameters.items()}
     for position, op in enumerate(graph.ops):
         if position in modules:
             _add_adapter(builder, op, modules[position].module, rank)
@@ -76,7 +76,7 @@ def linear_modules(graph: Graph, experts: bool = False) -> list[Linear]:
 
 
 def _changed(graph: Graph, chosen: set[str], **fields: Any) -> Graph:
-    parameters = {name: replace(each, **fields) if name in chosen else each for name, each in graph.parameters.items()}
+    parameters = {name: each._replace(**fields) if name in chosen else each for name, each in graph.parameters.items()}
     return replace(graph, parameters=parameters)
 
 

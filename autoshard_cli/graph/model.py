@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from autoshard_cli.errors import Where
 from autoshard_cli.ops.dtypes import WIDTHS, is_float
@@ -33,8 +33,7 @@ class Tensor:
         return self.elements * WIDTHS[self.dtype]
 
 
-@dataclass(frozen=True, slots=True)
-class Parameter:
+class Parameter(NamedTuple):
     trainable: bool = True
     fusion: int = 1
     optimizer_shard: bool = True

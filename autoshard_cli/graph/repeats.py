@@ -1,7 +1,7 @@
 """Recognise runs of identical layers from the operators alone, so that written and imported graphs fold alike."""
 
 from collections import Counter
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +12,7 @@ _PERIODS_TRIED = 48
 _CHANCE = 1000  # where the longest repeat is under one part in this many, it is there by chance
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(NamedTuple):
     copies: tuple[tuple[int, ...], ...]  # each layer's operator positions, in order; constant operators are left out
 
 

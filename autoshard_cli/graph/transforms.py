@@ -43,7 +43,7 @@ def retyped(graph: Graph, dtype: str) -> Graph:
 
     @cache
     def rule_of(rule: Rule) -> Rule:
-        exchanges = tuple(replace(each, dtype=dtype) if each.dtype == graph.dtype else each for each in rule.exchanges)
+        exchanges = tuple(each._replace(dtype=dtype) if each.dtype == graph.dtype else each for each in rule.exchanges)
         return replace(rule, dtypes=tuple(str(swap(each)) for each in rule.dtypes), exchanges=exchanges)
 
     ops = [replace(op, rule=rule_of(op.rule), attrs={k: swap(v) for k, v in op.attrs.items()}) for op in graph.ops]
@@ -58,7 +58,7 @@ def with_fp8_products(graph: Graph) -> Graph:
     @cache
     def narrowed(rule: Rule) -> Rule:
         assert rule.work
-        return replace(rule, work=replace(rule.work, dtype="float8"))
+        return replace(rule, work=rule.work._replace(dtype="float8"))
 
     ops = list(graph.ops)
     for at in structure.layer_products:
@@ -87,7 +87,7 @@ def _resized(graph: Graph, factors: Mapping[int, int], size: int) -> Graph:
     ops, tensors = list(graph.ops), dict(graph.tensors)
     for at, factor in factors.items():
         op = ops[at]
-        grown = tuple(replace(each, size=size) if f == factor else each for f, each in enumerate(op.rule.factors))
+        grown = tuple(each._replace(size=size) if f == factor else each for f, each in enumerate(op.rule.factors))
         rule = replace(op.rule, factors=grown)
         ops[at] = replace(op, rule=rule)
         for name, dims in zip(op.inputs + op.outputs, rule.inputs + rule.outputs, strict=True):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from autoshard_cli.errors import Where
 from autoshard_cli.graph.architecture import Activation, ModuleNames, Norm
@@ -73,8 +73,7 @@ def _dim_names(shape: tuple[int, ...]) -> DimNames:
     return tuple(getattr(extent, "name", None) for extent in shape)
 
 
-@dataclass(frozen=True, slots=True)
-class Scope:
+class Scope(NamedTuple):
     stack: Stack
     path: str = ""  # empty, or ending in a dot
 

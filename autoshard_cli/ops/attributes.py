@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from autoshard_cli.errors import Diagnostic, InputError, did_you_mean
 from autoshard_cli.ops.dtypes import parse_dtype
@@ -13,8 +12,7 @@ Reader = Callable[[Any], Any]
 """Returns the clean value, or raises ValueError."""
 
 
-@dataclass(frozen=True)
-class Kind:
+class Kind(NamedTuple):
     """A required attribute. Calling it with a default makes it optional: `INTEGER(-1)`."""
 
     wanted: str
@@ -23,7 +21,7 @@ class Kind:
     default: Any = None
 
     def __call__(self, default: Any) -> "Kind":
-        return replace(self, required=False, default=default)
+        return self._replace(required=False, default=default)
 
 
 def _checked(value: Any, is_valid: bool) -> Any:

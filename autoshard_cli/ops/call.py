@@ -1,8 +1,7 @@
 """What a rule function is given, and how it states its rule."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from autoshard_cli.errors import InputError
 from autoshard_cli.ops.attributes import listed
@@ -32,8 +31,7 @@ def require(condition: object, cause: str, fix: str | None = None) -> None:
         raise InputError(cause, fix)
 
 
-@dataclass(frozen=True)
-class ExchangeSpec:
+class ExchangeSpec(NamedTuple):
     """An `Exchange` with its factors written in the notation."""
 
     kind: Any
@@ -46,15 +44,14 @@ class ExchangeSpec:
     differentiable: bool = True
 
     def bound(self, binding: Binding) -> Exchange:
-        fields: dict[str, Any] = vars(self) | {
+        fields: dict[str, Any] = self._asdict() | {
             "over": binding.indices(self.over),
             "payload": binding.dims(self.payload),
         }
         return Exchange(**fields)
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """One use of an operator type."""
 
     shapes: tuple[Shape, ...]
@@ -113,7 +110,7 @@ class Call:
         points = tuple(range(len(binding.factors))) if flops_over is None else binding.indices(flops_over)
         least, roles = least or {}, roles or {}
         return Rule(
-            factors=tuple(replace(f, least=least.get(f.name, 1), role=roles.get(f.name)) for f in binding.factors),
+            factors=tuple(f._replace(least=least.get(f.name, 1), role=roles.get(f.name)) for f in binding.factors),
             inputs=binding.inputs,
             outputs=binding.outputs,
             dtypes=tuple(dtypes or [dtype] * len(binding.outputs)),

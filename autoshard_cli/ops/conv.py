@@ -1,7 +1,6 @@
 """Convolutions over [batch, channels, ...], with an optional bias."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from autoshard_cli.ops.arrays import Steps, along, at_axis, once
 from autoshard_cli.ops.attributes import COUNT, COUNTS, NATURALS, SHAPE, Kind, choice
@@ -94,7 +93,7 @@ def _transposed_kernel(shard: Shard, x: Array, weight: Array, bias: Array = None
         x = x[at_axis(axis, at * hits)] * along(hits, axis, 4)
     turned = np.swapaxes(np.reshape(weight[:, :, ::-1, ::-1], (-1, shard.size("ci"), *weight.shape[1:])), 1, 2)
     filters = np.reshape(turned, (-1, *turned.shape[2:]))
-    return _convolve(shard, x, filters, bias, [replace(window, stride=1) for window in space])
+    return _convolve(shard, x, filters, bias, [window._replace(stride=1) for window in space])
 
 
 def _kinds(layout: str) -> dict[str, Kind]:

@@ -60,7 +60,7 @@ def _borrow(own: Definition, model: Definition) -> Definition:
         require(ours == wanted, f"its rule gives the shapes {ours}, but {model.name} gives {wanted}")
         require(not theirs.random, f"{model.name} draws random numbers, so its kernel cannot test a rule")
         rigid = not _shrinks_with(theirs, declared)
-        factors = tuple(replace(factor, rigid=factor.rigid or rigid) for factor in declared.factors)
+        factors = tuple(factor._replace(rigid=factor.rigid or rigid) for factor in declared.factors)
         return replace(declared, factors=factors, dtypes=theirs.dtypes, differentiable=theirs.differentiable)
 
     def kernel(shard: Shard, *inputs: Array) -> Any:

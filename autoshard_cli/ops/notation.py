@@ -13,9 +13,9 @@ A mark holds for the factor wherever it appears. An unmarked factor that some ou
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
+from typing import NamedTuple
 
 from autoshard_cli.errors import InputError
 from autoshard_cli.ops.rule import Cut, Dims, Factor, Shape
@@ -28,15 +28,13 @@ _MARKS = "+~^!?"
 Pattern = tuple[tuple[str, ...], ...]
 
 
-@dataclass(frozen=True)
-class Notation:
+class Notation(NamedTuple):
     inputs: tuple[Pattern, ...]
     outputs: tuple[Pattern, ...]
     marks: Mapping[str, str]
 
 
-@dataclass(frozen=True)
-class Binding:
+class Binding(NamedTuple):
     factors: tuple[Factor, ...]
     inputs: tuple[Dims, ...]
     outputs: tuple[Dims, ...]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from autoshard_cli.ops.attributes import Kind
 from autoshard_cli.ops.call import Call
@@ -36,8 +36,7 @@ class Family(StrEnum):
     TILE = auto()
 
 
-@dataclass(frozen=True)
-class Example:
+class Example(NamedTuple):
     """A small call, which the reference prints and the tests run under every strategy."""
 
     shapes: tuple[Shape, ...]

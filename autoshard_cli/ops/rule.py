@@ -5,7 +5,7 @@ from enum import Enum, StrEnum, auto
 from functools import cached_property
 from itertools import combinations
 from math import prod
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Shape = tuple[int, ...]
 Dims = tuple[tuple[int, ...], ...]
@@ -32,8 +32,7 @@ class Role(StrEnum):
     VOCABULARY = auto()
 
 
-@dataclass(frozen=True, slots=True)
-class Factor:
+class Factor(NamedTuple):
     name: str
     size: int
     cut: Cut = Cut.FREE
@@ -42,8 +41,7 @@ class Factor:
     role: Role | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Exchange:
+class Exchange(NamedTuple):
     """A step inside a kernel, among the devices that cut the factors `over`. It is skipped when none is cut."""
 
     kind: Literal["AllReduce", "NeighborExchange", "RealDiv"]
@@ -56,8 +54,7 @@ class Exchange:
     differentiable: bool = True
 
 
-@dataclass(frozen=True, slots=True)
-class Saved:
+class Saved(NamedTuple):
     """What backward needs from forward."""
 
     inputs: tuple[int, ...] | None = ()  # None means every input
@@ -72,8 +69,7 @@ INPUTS_AND_OUTPUT = Saved(inputs=None, outputs=(0,))
 OTHER_OPERAND = Saved(inputs=(0, 1), crosswise=True)
 
 
-@dataclass(frozen=True, slots=True)
-class Work:
+class Work(NamedTuple):
     """Arithmetic on the matrix units: `flops` for each point of `factors`."""
 
     flops: float

@@ -5,9 +5,8 @@ the same halo from its neighbours.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from autoshard_cli.ops.arrays import Steps
 from autoshard_cli.ops.attributes import listed
@@ -16,8 +15,7 @@ from autoshard_cli.ops.kernel import Array, Share
 from autoshard_cli.ops.slicing import pad
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(NamedTuple):
     name: str
     extent: int
     taps: int

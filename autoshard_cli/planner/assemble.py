@@ -1,7 +1,7 @@
 """A solution written out as a plan. Whatever search found it, the time model costs it here."""
 
-from dataclasses import dataclass
 from math import ceil, inf
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,8 +37,7 @@ from autoshard_cli.sharding.recipe import RecipeLayout
 from autoshard_cli.sharding.site import Site, Stored
 
 
-@dataclass(frozen=True)
-class Proof:
+class Proof(NamedTuple):
     """What the search learnt besides the solution."""
 
     bound: float

@@ -3,8 +3,7 @@
 import difflib
 import reprlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails, PydanticCustomError
@@ -22,8 +21,7 @@ _EXPECTED = {
 }  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Complaint:
+class Complaint(NamedTuple):
     kind: Literal["unknown key", "not text", "other"]
     steps: Steps  # to the value in the data
     cause: str

@@ -1,7 +1,6 @@
 """Write any graph as a graph file that reads back as the same graph."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from itertools import count
 from typing import Any
 
@@ -179,8 +178,8 @@ class _Writer:
         return sizes
 
     def _tensor(self, name: str) -> _Line:
-        tensor, plain = self.graph.tensors[name], asdict(Parameter())
-        traits = asdict(self.graph.parameters.get(name, Parameter()))
+        tensor, plain = self.graph.tensors[name], Parameter()._asdict()
+        traits = self.graph.parameters.get(name, Parameter())._asdict()
         line = _Line(shape=self._sizes(tensor), **({} if tensor.dtype == self.graph.dtype else {"dtype": tensor.dtype}))
         line.update((key, value) for key, value in traits.items() if value != plain[key])
         return line

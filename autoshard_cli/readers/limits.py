@@ -1,14 +1,13 @@
 """How large an input may be. Each limit lies well above real use; docs/limits.md lists them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple
 
 from autoshard_cli.errors import InputError
 
 
-@dataclass(frozen=True)
-class FileLimits:
+class FileLimits(NamedTuple):
     bytes: int = 64 * 2**20
     values: int = 3_000_000  # keys, scalars, lists and mappings of a YAML file, with aliases expanded
     aliased: int = 1_000_000  # the values that aliases stand for

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from autoshard_cli.cluster.topology import Device, Level, Topology
 from autoshard_cli.cluster.tuning import StackTuning, Tuning
@@ -62,8 +62,7 @@ class Fitted(FileSection):
     checked: dict[str, Checked]
 
 
-@dataclass(frozen=True)
-class Preset:
+class Preset(NamedTuple):
     topology: Topology  # at its default device count
     sources: tuple[str, ...]
     note: str  # where the sources disagree, and what was assumed

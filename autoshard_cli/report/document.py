@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 Item = TypeVar("Item")
 
@@ -20,8 +20,7 @@ class Aside(Toned):
     """Text that an answer may cut short, because it stands in full among the tables."""
 
 
-@dataclass(frozen=True)
-class Bar:
+class Bar(NamedTuple):
     share: float  # of the full length
 
 
@@ -41,8 +40,7 @@ class LazyRows:
         return list(map(self._row, self._items[some]))
 
 
-@dataclass(frozen=True)
-class ReportTable:
+class ReportTable(NamedTuple):
     headings: Sequence[str]  # one that starts with ">" heads a column of figures, aligned on the right
     rows: Sequence[Sequence[Cell]] | LazyRows
     spare: Sequence[str] = ()  # headings that a narrow terminal leaves out, in this order
@@ -62,21 +60,18 @@ class ReportTable:
         )
 
 
-@dataclass(frozen=True)
-class Shown:
+class Shown(NamedTuple):
     headings: list[str]
     right: list[bool]
     rows: list[list[Cell]]
     remark: str
 
 
-@dataclass(frozen=True)
-class Facts:
+class Facts(NamedTuple):
     rows: Sequence[tuple[str, str | Toned]]
 
 
-@dataclass(frozen=True)
-class Code:
+class Code(NamedTuple):
     """Lines to copy, which are never wrapped."""
 
     lines: Sequence[str]
@@ -85,8 +80,7 @@ class Code:
 Block = ReportTable | Facts | Code | Toned | str
 
 
-@dataclass(frozen=True)
-class Section:
+class Section(NamedTuple):
     title: str
     blocks: Sequence[Block]
     is_answer: bool = False  # a terminal shows it last, and within one screen

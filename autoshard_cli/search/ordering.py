@@ -3,14 +3,13 @@
 import heapq
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple
 
 Scope = tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Bucket:
+class Bucket(NamedTuple):
     """One elimination: add the tables that mention `variable`, and minimise over it."""
 
     variable: int
@@ -20,8 +19,7 @@ class Bucket:
     pattern: tuple[Scope, ...]  # the scopes as positions in (variable, *neighbours)
 
 
-@dataclass(frozen=True)
-class Order:
+class Order(NamedTuple):
     buckets: list[Bucket]  # the i-th leaves the table numbered len(scopes) + i
     rest: list[tuple[Scope, int]]  # the tables that remain, when the width is limited
 

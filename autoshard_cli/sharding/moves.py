@@ -219,8 +219,7 @@ def _distinct(roles: bytes, count: int) -> tuple[Ints, Ints]:
     return distinct.astype(np.int64), np.array(row)
 
 
-@dataclass(frozen=True, slots=True)
-class Move:
+class Move(NamedTuple):
     """One step. Axes count from the left; `concat` and `split` pair an axis with a dimension."""
 
     kind: Kind

@@ -43,7 +43,7 @@ def _can_be_cropped(op: Op, instruction: Instruction, longest: int) -> bool:
 
 
 def _freed(rule: Rule, longest: int) -> Rule:
-    return replace(rule, factors=tuple(replace(f, rigid=f.rigid and f.size <= longest) for f in rule.factors))
+    return replace(rule, factors=tuple(f._replace(rigid=f.rigid and f.size <= longest) for f in rule.factors))
 
 
 def with_stand_ins(twin: Graph, executable: Executable, cropped: set[str]) -> tuple[Graph, Executable, list[str]]:

@@ -135,7 +135,7 @@ class TiedSizes:
             key = op.rule, sizes([factor.size for factor in op.rule.factors], rows)
             if key not in rules:
                 factors = zip(op.rule.factors, key[1], strict=True)
-                rules[key] = replace(op.rule, factors=tuple(replace(factor, size=size) for factor, size in factors))
+                rules[key] = replace(op.rule, factors=tuple(factor._replace(size=size) for factor, size in factors))
             ops.append(replace(op, rule=rules[key]))
         tensors = {n: replace(t, shape=sizes(t.shape, self._dims[n])) for n, t in self.graph.tensors.items()}
         return replace(self.graph, tensors=tensors, ops=tuple(ops))

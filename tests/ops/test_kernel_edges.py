@@ -104,7 +104,7 @@ def drawn(rule, dtypes):
 @pytest.mark.parametrize("size", [1, 3])
 def test_every_kernel_runs_with_its_loose_factors_shrunk(size):
     for definition, rule, attrs, dtypes in examples():
-        factors = (each if each.rigid else replace(each, size=min(each.size, size)) for each in rule.factors)
+        factors = (each if each.rigid else each._replace(size=min(each.size, size)) for each in rule.factors)
         twin = replace(rule, factors=tuple(factors))
         outputs = run_whole(definition, twin, attrs, drawn(twin, dtypes))
         assert tuple(map(np.shape, outputs)) == twin.output_shapes, definition.name

@@ -1,6 +1,5 @@
 """The sizes of DeepSpeed's buffers, which the export writes, and what its engine then holds."""
 
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -64,8 +63,7 @@ def whole_gradients_up_to(graph: Graph, habits: Habits) -> int:
     return 1 if has_bf16_optimizer else 0
 
 
-@dataclass(frozen=True)
-class Engine:
+class Engine(NamedTuple):
     """Bytes on one device."""
 
     graph: Graph

@@ -1,8 +1,7 @@
 """MindSpore's names for our options and settings."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, PositiveInt
 
@@ -13,8 +12,7 @@ _SEARCHES = {"dynamic_programming": "dp", "recursive_programming": "recursive", 
 _SearchMode = Annotated[Literal["dynamic_programming", "recursive_programming", "sharding_propagation"], Word]
 
 
-@dataclass(frozen=True)
-class Synonym:
+class Synonym(NamedTuple):
     ours: str
     kind: Any
     convert: Callable[[Any], Any] = lambda value: value  # None leaves our option as it is

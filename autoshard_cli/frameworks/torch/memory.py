@@ -1,7 +1,6 @@
 """The native runtime's peak memory, by following FSDP2 through a backward pass, unit by unit."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property, lru_cache
 from operator import mul
 from typing import NamedTuple
@@ -58,7 +57,7 @@ class NativeMemory:
     ) -> Iterator[dict[str, int]]:
         """Bytes by kind, when each stage is fullest."""
         # A backward pass is the same for any number of microbatches above two.
-        common = replace(run, chunks=(), recomputed_layers=0, also_recomputed=(), microbatches=min(run.microbatches, 3))
+        common = run._replace(chunks=(), recomputed_layers=0, also_recomputed=(), microbatches=min(run.microbatches, 3))
         known = _known_runs(parts)
         if (memory := known.get((cls, common, optimizer))) is None:
             memory = known[cls, common, optimizer] = cls(model, parts, common, optimizer)

@@ -1,7 +1,7 @@
 """A configuration as the native runtime runs it. The export writes these values, and the memory model reads them."""
 
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from autoshard_cli.frameworks.base import Workload
 from autoshard_cli.graph.model import Graph
@@ -10,8 +10,7 @@ from autoshard_cli.plan.options import Recipe
 from autoshard_cli.plan.schema import Configuration
 
 
-@dataclass(frozen=True)
-class RunSettings:
+class RunSettings(NamedTuple):
     recipe: Recipe
     zero: int
     microbatch: int
