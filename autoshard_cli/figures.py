@@ -1,7 +1,6 @@
 """Numbers, shapes and rank lists as people read them."""
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby
 from math import ceil
 
 _LONGEST_LIST = 4
@@ -80,10 +79,10 @@ def strategy(cuts: Sequence[Sequence[int]]) -> str:
 
 def runs(numbers: Iterable[int]) -> str:
     """Ascending numbers with their runs joined, and the middle of a long list left out: `0-7`, `0,8,...,56`."""
-    found = []
-    for _, members in groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0]):
-        first, *rest = (number for _, number in members)
-        found.append(f"{first}-{rest[-1]}" if rest else str(first))
+    present = set(numbers)
+    firsts = sorted([number for number in present if number - 1 not in present])
+    lasts = sorted([number for number in present if number + 1 not in present])
+    found = [f"{first}-{last}" if last > first else str(first) for first, last in zip(firsts, lasts, strict=True)]
     return ",".join(found if len(found) <= _LONGEST_LIST else [*found[:2], "...", found[-1]])
 
 

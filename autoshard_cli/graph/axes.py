@@ -1,6 +1,7 @@
 """Trace the batch and the sequence through the rules, since exported graphs do not name them."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from math import prod
 from typing import NamedTuple
 
@@ -10,8 +11,8 @@ from autoshard_cli.ops.rule import Cut, Dims, Role, Rule
 Spot = tuple[int, int]
 """A dimension or a factor, and the stride of the traced axis within it."""
 
-Crossing = tuple[int, list[Spot | None]]
-"""The factor that holds the axis, and where the axis lies in each of the operator's tensors."""
+Crossing = tuple[int, list[tuple[int, Spot]]]
+"""The factor that holds the axis, and the operator's ports that have it, each with where it lies."""
 
 
 class Trace(NamedTuple):
@@ -31,11 +32,12 @@ def trace_axis(graph: Graph, name: str, position: int) -> Trace:
 
 def trace_experts(graph: Graph) -> Trace:
     """Follow the experts from the operators that route tokens to them."""
+    routed = {rule: rule.with_role(Role.EXPERTS) for rule in {op.rule for op in graph.ops}}
     seeds = [
         (graph.tensors[name], dims.index((factor,)))
         for op in graph.ops
-        for factor in op.rule.with_role(Role.EXPERTS)
-        for name, dims in zip(op.inputs + op.outputs, op.rule.inputs + op.rule.outputs, strict=True)
+        for factor in routed[op.rule]
+        for name, dims in zip(op.inputs + op.outputs, op.rule.ports, strict=True)
         if (factor,) in dims
     ]
     return _trace(graph, seeds)
@@ -64,41 +66,41 @@ def _trace(graph: Graph, seeds: Sequence[tuple[Tensor, int]], size: int | None =
     size = size or whole
     spots: dict[str, Spot] = {tensor.name: (dim, whole // size) for tensor, dim in seeds}
     factors: dict[int, int] = {}
-    crossings: dict[object, Crossing | int | None] = {}
+    cross = cache(_cross)
     crossed: set[tuple[int, int]] = set()
     queue = list(spots)
     for tensor in queue:
-        ports = list(graph.consumers[tensor])
-        if tensor in graph.producers:
-            at, slot = graph.producers[tensor]
-            ports.append((at, len(graph.ops[at].inputs) + slot))
-        for at, port in ports:
+        for at, port in graph.ports[tensor]:
             op = graph.ops[at]
-            key = (op.rule, port, spots[tensor])
-            if key not in crossings:
-                crossings[key] = _cross(op.rule, port, spots[tensor], size)
-            crossing = crossings[key]
+            crossing = cross(op.rule, port, spots[tensor], size)
+            if crossing is None:
+                continue
             if isinstance(crossing, int):
                 return _trace(graph, seeds, crossing)
-            if crossing and (at, crossing[0]) not in crossed:
-                crossed.add((at, crossing[0]))
-                # In attention both queries and keys carry the sequence: the first factor, the queries', stands for it.
-                factors[at] = min(crossing[0], factors.get(at, crossing[0]))
-                for other, spot in zip(op.inputs + op.outputs, crossing[1], strict=True):
-                    if spot and other not in spots:
-                        spots[other] = spot
-                        queue.append(other)
+            factor, held = crossing
+            if (at, factor) in crossed:
+                continue
+            crossed.add((at, factor))
+            # In attention both queries and keys carry the sequence: the first factor, the queries', stands for it.
+            if factor <= factors.get(at, factor):
+                factors[at] = factor
+            names = op.inputs + op.outputs
+            for other, spot in held:
+                if names[other] not in spots:
+                    spots[names[other]] = spot
+                    queue.append(names[other])
     return Trace(size, whole, {tensor: dim for tensor, (dim, _) in spots.items()}, factors)
 
 
 def _cross(rule: Rule, port: int, spot: Spot, size: int) -> Crossing | int | None:
     """Where a reshape splits the axis, as tokens into samples and positions, the size of its major part instead."""
-    tensors = rule.inputs + rule.outputs
     dim, stride = spot
-    for factor in reversed(tensors[port][dim]):
+    for factor in reversed(rule.ports[port][dim]):
         extent = rule.factors[factor].size
         if stride * size <= extent:
-            return factor, [_find(rule, dims, factor, stride) for dims in tensors]
+            return factor, [
+                (at, found) for at, dims in enumerate(rule.ports) if (found := _find(rule, dims, factor, stride))
+            ]
         if stride % extent:
             major, left = divmod(stride * size, extent)
             return None if left or extent % stride or rule.factors[factor].cut is Cut.WHOLE else major
@@ -120,6 +122,7 @@ def microbatch_obstacle(graph: Graph, batch: Trace) -> str | None:
     if weights := [name for name in graph.parameters if name in batch.dims]:
         return f"parameter {weights[0]!r} has a batch dimension"
     summed: set[str] = set()  # of these, each pass computes one term
+    keeps_apart = cache(_keeps_samples_apart)
     for position, op in enumerate(graph.ops):
         rule, factor = op.rule, batch.factors.get(position)
         if not summed.isdisjoint(op.inputs):
@@ -127,12 +130,8 @@ def microbatch_obstacle(graph: Graph, batch: Trace) -> str | None:
                 return f"operator {op.name!r} needs a sum over the whole batch"
             summed.update(op.outputs)
             continue
-        for name, dims in zip(op.inputs + op.outputs, rule.inputs + rule.outputs, strict=True):
-            carried = [dim for dim, members in enumerate(dims) if factor in members]
-            if carried != ([batch.dims[name]] if name in batch.dims else []) or (
-                carried and dims[carried[0]][0] != factor
-            ):
-                return f"operator {op.name!r} mixes samples"
+        if not keeps_apart(rule, factor, *map(batch.dims.get, op.inputs + op.outputs)):
+            return f"operator {op.name!r} mixes samples"
         if factor is None:
             continue
         cut = rule.factors[factor].cut
@@ -144,3 +143,12 @@ def microbatch_obstacle(graph: Graph, batch: Trace) -> str | None:
     if graph.objective not in summed and graph.objective not in batch.dims:
         return "the loss does not depend on the batch"
     return None
+
+
+def _keeps_samples_apart(rule: Rule, factor: int | None, *batch_dims: int | None) -> bool:
+    """`factor` leads the batch's dimension in each tensor that has one, and is nowhere else."""
+    for dims, batch_dim in zip(rule.ports, batch_dims, strict=True):
+        carried = [(dim, members[0]) for dim, members in enumerate(dims) if factor in members]
+        if carried != ([] if batch_dim is None else [(batch_dim, factor)]):
+            return False
+    return True

@@ -1,6 +1,7 @@
 """Assemble a graph one operator at a time, inferring shapes, types and dimension names."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 from autoshard_cli.errors import InputError, Where, did_you_mean
@@ -11,6 +12,8 @@ from autoshard_cli.ops.registry import Definition
 from autoshard_cli.ops.rule import Rule
 
 DimNames = tuple[str | None, ...]
+_Applied = tuple[Rule, Mapping[str, Any], tuple[DimNames, ...]]  # with the whole attributes and the outputs' names
+_NAME, _SIGNATURE = attrgetter("name"), attrgetter("shape", "dtype", "dim_names")
 
 
 class GraphBuilder:
@@ -23,7 +26,7 @@ class GraphBuilder:
         self.parameters: dict[str, Parameter] = {}
         self.ops: list[Op] = []
         self._rules: dict[object, tuple[Rule, Mapping[str, Any]]] = {}
-        self._names: dict[object, tuple[DimNames, ...]] = {}
+        self._applied: dict[object, _Applied] = {}
 
     def add_input(self, name: str, shape: Sequence[int], dtype: str | None = None, dim_names: DimNames = ()) -> None:
         self._add(name, shape, dtype, dim_names)
@@ -55,22 +58,23 @@ class GraphBuilder:
         """Append an operator whose inputs exist, and return its outputs. `dim_names` names the first one's."""
         try:
             definition = lookup(type_name, self.declared)
-            operands = [self.tensor(each) for each in inputs]
-            shapes, dtypes = tuple(t.shape for t in operands), tuple(t.dtype for t in operands)
-            key = (definition.name, shapes, dtypes, repr(attrs or {}))
-            if key not in self._rules:
-                self._rules[key] = apply(definition, shapes, dtypes, attrs or {}, self.dtype)
-            rule, complete = self._rules[key]
-            outputs = (name,) if len(rule.outputs) == 1 else tuple(f"{name}:{i}" for i in range(len(rule.outputs)))
-            self._claim(name)
-            names = self._output_names(rule, tuple(t.dim_names for t in operands))
+            operands = list(map(self.tensor, inputs))
+            key = (definition.name, repr(attrs), *map(_SIGNATURE, operands))
+            if key not in self._applied:
+                self._applied[key] = self._apply(definition, operands, attrs or {})
+            rule, complete, names = self._applied[key]
+            outputs: tuple[str, ...] = (name,)
+            if len(rule.outputs) != 1:
+                self._claim(name)
+                outputs = tuple(f"{name}:{slot}" for slot in range(len(rule.outputs)))
             for slot, output in enumerate(outputs):
                 given = dim_names if slot == 0 and dim_names else names[slot]
                 self._add(output, rule.output_shapes[slot], rule.dtypes[slot], given)
         except InputError as error:
             raise error.within(f"operator {name!r}", where) from None
-        used = tuple(tensor.name for tensor in operands)
-        self.ops.append(Op(name, definition, rule, used, outputs, complete, strategy, stage, where))
+        self.ops.append(
+            Op(name, definition, rule, tuple(map(_NAME, operands)), outputs, complete, strategy, stage, where)
+        )
         return outputs
 
     def tensor(self, name: str) -> Tensor:
@@ -115,14 +119,16 @@ class GraphBuilder:
 
     def _add(self, name: str, shape: Sequence[int], dtype: str | None, dim_names: DimNames) -> Tensor:
         self._claim(name)
-        self.tensors[name] = Tensor(name, tuple(shape), dtype or self.dtype, dim_names or (None,) * len(shape))
-        return self.tensors[name]
+        tensor = self.tensors[name] = Tensor(name, tuple(shape), dtype or self.dtype, dim_names or (None,) * len(shape))
+        return tensor
 
-    def _output_names(self, rule: Rule, input_names: tuple[DimNames, ...]) -> tuple[DimNames, ...]:
-        key = (rule, input_names)
-        if key not in self._names:
-            named: dict[tuple[int, ...], str] = {}
-            for dims, names in zip(rule.inputs, input_names, strict=True):
-                named = {dim: name for dim, name in zip(dims, names, strict=True) if dim and name} | named
-            self._names[key] = tuple(tuple(map(named.get, dims)) for dims in rule.outputs)
-        return self._names[key]
+    def _apply(self, definition: Definition, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> _Applied:
+        shapes, dtypes = tuple(t.shape for t in operands), tuple(t.dtype for t in operands)
+        key = (definition.name, shapes, dtypes, repr(attrs))  # operators share a rule whatever their dimensions' names
+        if key not in self._rules:
+            self._rules[key] = apply(definition, shapes, dtypes, attrs, self.dtype)
+        rule, complete = self._rules[key]
+        named: dict[tuple[int, ...], str] = {}
+        for dims, tensor in zip(rule.inputs, operands, strict=True):
+            named = {dim: name for dim, name in zip(dims, tensor.dim_names, strict=True) if dim and name} | named
+        return rule, complete, tuple(tuple(map(named.get, dims)) for dims in rule.outputs)

@@ -12,7 +12,7 @@ def needed_flops(graph: Graph, training: bool) -> float:
     for position, op in enumerate(graph.ops):
         work = op.rule.work
         if work is None:
-            if op.rule.with_role(Role.EXPERTS) and op.outputs[0] in experts.dims:
+            if op.outputs[0] in experts.dims and op.rule.with_role(Role.EXPERTS):
                 rows, ids, slots = (graph.tensors[name] for name in (*op.inputs[:2], op.outputs[0]))
                 filled = min(1.0, ids.elements * rows.shape[-1] / slots.elements)
             continue

@@ -21,7 +21,7 @@ def named_layers(graph: Graph) -> list[LayerSpan]:
     """From the module paths of operators and parameters. There are none if the paths do not follow one another."""
     positions = [at for at in range(len(graph.ops)) if at not in graph.constant_ops]
     ops = [graph.ops[at] for at in positions]
-    weighted = [index for index, op in enumerate(ops) if any(name in graph.parameters for name in op.inputs)]
+    weighted = [index for index, op in enumerate(ops) if not graph.parameters.keys().isdisjoint(op.inputs)]
     members: dict[str, list[int]] = {}
     for index, op in enumerate(ops):
         if path := _layer_path(graph, op):
@@ -50,9 +50,10 @@ def named_layers(graph: Graph) -> list[LayerSpan]:
 
 
 def _layer_path(graph: Graph, op: Op) -> str | None:
-    own = [name for name in op.inputs if name in graph.parameters and len(graph.consumers[name]) == 1]
-    for name in (op.name, *own):
-        if found := _IN_A_STACK.match(name):
+    if found := _IN_A_STACK.match(op.name):
+        return found[0]
+    for name in op.inputs:
+        if name in graph.parameters and len(graph.consumers[name]) == 1 and (found := _IN_A_STACK.match(name)):
             return found[0]
     # A graph file's block may have any name, which its operators and parameters both carry.
     found = _NUMBERED.match(op.name)

@@ -110,30 +110,39 @@ class Graph:
         return uses
 
     @cached_property
+    def ports(self) -> Mapping[str, list[tuple[int, int]]]:
+        """For each tensor, the position and port of each use, and then of its producer."""
+        found = dict(self.consumers)
+        for position, op in enumerate(self.ops):
+            for port, name in enumerate(op.outputs, len(op.inputs)):
+                found[name] = [*found[name], (position, port)]
+        return found
+
+    @cached_property
     def constant_ops(self) -> frozenset[int]:
         """Unpinned operators that depend on neither data nor weights, and give no result of the graph.
 
         Every device computes them whole, once.
         """
         results = {*self.outputs, self.objective}
-        constant: set[str] = {name for name, parameter in self.parameters.items() if not parameter.trainable}
-        computed: set[str] = set()
+        # A table built from a small buffer, such as rotary frequencies, is constant; a frozen layer's is not.
+        known = {n for n, each in self.parameters.items() if not each.trainable and len(self.tensors[n].shape) < 2}
         positions = set()
         for position, op in enumerate(self.ops):
-            # A table built from a small buffer, such as rotary frequencies, is constant; a frozen layer's is not.
-            known = all(n in computed or (n in constant and len(self.tensors[n].shape) < 2) for n in op.inputs)
-            if known and op.strategy is None and not op.rule.random and results.isdisjoint(op.outputs):
+            is_fixed = known.issuperset(op.inputs) and not op.rule.random
+            if is_fixed and op.strategy is None and results.isdisjoint(op.outputs):
                 positions.add(position)
-                computed.update(op.outputs)
+                known.update(op.outputs)
         return frozenset(positions)
 
     @cached_property
     def differentiated(self) -> frozenset[str]:
         """The tensors that get a gradient: they descend from a trainable parameter and lead to the objective."""
+        floats = {name for name, tensor in self.tensors.items() if is_float(tensor.dtype)}
         descends = {name for name, parameter in self.parameters.items() if parameter.trainable}
         for op in self.ops:
             if op.rule.differentiable and not descends.isdisjoint(op.inputs):
-                descends.update(name for name in op.outputs if is_float(self.tensors[name].dtype))
+                descends.update(floats.intersection(op.outputs))
         reached = {self.objective} & descends
         for op in reversed(self.ops):
             if not reached.isdisjoint(op.outputs):

@@ -1,6 +1,7 @@
 """Recognise runs of identical layers from the operators alone, so that written and imported graphs fold alike."""
 
 from collections import Counter
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -73,4 +74,4 @@ def tensors_crossing(graph: Graph, positions: list[int]) -> list[int]:
             if uses := graph.consumers[name]:
                 change[at + 1] += 1
                 change[index[uses[-1][0]] + 1] -= 1
-    return [int(count) for count in np.cumsum(change)]
+    return list(accumulate(change))

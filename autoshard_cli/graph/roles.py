@@ -5,6 +5,7 @@ Each is followed from where it is plain to see, through every dimension that it 
 
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from functools import cache
 
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.ops.rule import Cut, Role, Rule
@@ -24,12 +25,12 @@ def find_model_axes(
     graph: Graph, weights: Set[str], mixers: Mapping[int, tuple[int, ...]], taken: Sequence[Mapping[int, int]]
 ) -> ModelAxes:
     """`taken` has the factors that already have a role, such as the batch."""
-    found = ModelAxes()
+    found, with_minors = ModelAxes(), cache(_with_minors)
 
     def adopt(reach: Reach, role: Role) -> None:
         for at, factor in reach.items():
             if at not in found.factors:
-                found.factors[at], found.roles[at] = _with_minors(graph.ops[at].rule, factor), role
+                found.factors[at], found.roles[at] = with_minors(graph.ops[at].rule, factor), role
 
     def follow(seeds: Iterable[tuple[int, int]]) -> Reach:
         return _flood(graph, seeds, taken)
@@ -57,7 +58,7 @@ def find_model_axes(
 
     is_product, hidden = set(products), set[tuple[int, int]]()
     for at in products:
-        for factor in _produced(graph, at, weights, taken):
+        for factor in () if at in found.factors else _produced(graph, at, weights, taken):
             if at in found.factors or (at, factor) in hidden:
                 continue
             reach = follow([(at, factor)])
@@ -104,31 +105,22 @@ def _flood(graph: Graph, seeds: Iterable[tuple[int, int]], taken: Sequence[Mappi
     reach = dict(seeds)
     queue, seen = list(reach), set[str]()
     for at in queue:
-        op = graph.ops[at]
-        for name, dims in zip(op.inputs + op.outputs, op.rule.inputs + op.rule.outputs, strict=True):
-            led = [dim for dim, members in enumerate(dims) if members and _leader(op.rule, members) == reach[at]]
-            if not led or name in seen:
+        op, factor = graph.ops[at], reach[at]
+        for name, leaders in zip(op.inputs + op.outputs, op.rule.leaders, strict=True):
+            if factor not in leaders or name in seen:
                 continue
             seen.add(name)
-            ports = list(graph.consumers[name])
-            if name in graph.producers:
-                producer, slot = graph.producers[name]
-                ports.append((producer, len(graph.ops[producer].inputs) + slot))
-            for other, port in ports:
-                rule = graph.ops[other].rule
-                members = (rule.inputs + rule.outputs)[port][led[0]]
-                if other not in reach and members and all(_leader(rule, members) != each.get(other) for each in taken):
-                    reach[other] = _leader(rule, members)
+            for other, port in graph.ports[name]:
+                if other in reach:
+                    continue
+                leader = graph.ops[other].rule.leaders[port][leaders.index(factor)]
+                if leader is not None and leader not in [each.get(other) for each in taken]:
+                    reach[other] = leader
                     queue.append(other)
     return reach
 
 
-def _leader(rule: Rule, members: tuple[int, ...]) -> int:
-    """The factor that a cut of a dimension meets first."""
-    return next((factor for factor in members if rule.factors[factor].size > 1), members[0])
-
-
 def _with_minors(rule: Rule, factor: int) -> tuple[int, ...]:
     """A factor, and then those into which a wider cut of its dimension runs on, in every tensor that has it."""
-    minors = [dim[dim.index(factor) + 1 :] for dims in rule.inputs + rule.outputs for dim in dims if factor in dim]
+    minors = [dim[dim.index(factor) + 1 :] for dims in rule.ports for dim in dims if factor in dim]
     return (factor, *min(minors, key=len, default=()))

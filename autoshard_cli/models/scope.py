@@ -70,7 +70,7 @@ def whole_if_possible(number: float) -> float:
 
 
 def _dim_names(shape: tuple[int, ...]) -> DimNames:
-    return tuple(getattr(extent, "name", None) for extent in shape)
+    return tuple([extent.name if isinstance(extent, NamedSize) else None for extent in shape])
 
 
 class Scope(NamedTuple):

@@ -109,6 +109,20 @@ class Rule:
         return [index for index, factor in enumerate(self.factors) if factor.role is role]
 
     @cached_property
+    def ports(self) -> tuple[Dims, ...]:
+        """The inputs, then the outputs."""
+        return self.inputs + self.outputs
+
+    @cached_property
+    def leaders(self) -> tuple[tuple[int | None, ...], ...]:
+        """For each port and dimension, the factor that a cut meets first."""
+
+        def leader(dim: tuple[int, ...]) -> int | None:
+            return next((factor for factor in dim if self.factors[factor].size > 1), dim[0]) if dim else None
+
+        return tuple(tuple(map(leader, dims)) for dims in self.ports)
+
+    @cached_property
     def output_shapes(self) -> tuple[Shape, ...]:
         return tuple(map(self.shape, self.outputs))
 
@@ -119,7 +133,7 @@ class Rule:
     @cached_property
     def nested_factors(self) -> set[tuple[int, int]]:
         """Each major and minor factor that share a dimension."""
-        return {pair for dims in self.inputs + self.outputs for dim in dims for pair in combinations(dim, 2)}
+        return {pair for dims in self.ports for dim in dims for pair in combinations(dim, 2)}
 
     def __str__(self) -> str:
         def dimension(dim: tuple[int, ...]) -> str:

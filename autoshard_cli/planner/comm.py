@@ -7,10 +7,10 @@ from autoshard_cli.cost.model import Replicas
 from autoshard_cli.plan.schema import Step
 from autoshard_cli.planner.setup import Setup
 from autoshard_cli.planner.step_fields import LOCAL_KINDS, Fields, StepFields
+from autoshard_cli.search.cost_graph import Holder
 from autoshard_cli.search.solution import Solution
-from autoshard_cli.sharding.candidates import Candidates
 from autoshard_cli.sharding.layout import REPLICATED, Layout, Matrix
-from autoshard_cli.sharding.site import Stored
+from autoshard_cli.sharding.site import Stored, Use
 
 
 class Communication:
@@ -26,49 +26,55 @@ class Communication:
         self.stage_of: list[int] = solution.evaluator.stage_of.tolist()
         self.steps: list[Step] = []
         self.groups: dict[str, list[int]] = {}
-        self._layouts = cache(_layout)
-        self._replicas = cache(Replicas)
+        self.layout = cache(self._layout)
+        self._replicas = cache(self._replicas_of)
+        self._equal_replicas = cache(Replicas)
+        self._moves = cache(self._moves_to)
+        self._forward = cache(lambda variable: self.fields.forward(solution.problem.candidates(variable)))
         self._group = cache(self._name_group)
         present: set[tuple[str, int]] = set()
         for position, variable in self.cost_graph.operator_variables.items():
             self._add_inputs(position, variable, present)
             self._add_outputs(position, variable)
 
-    def layout(self, variable: int, port: int) -> Layout:
-        return self._layouts(self.solution.problem.candidates(variable), port)
-
     def replicas(self, name: str) -> Replicas:
-        variable, problem = self.cost_graph.storage_variables[name], self.solution.problem
-        stored, (family,) = (
-            self.cost_graph.variables[variable],
-            problem.candidates(self.cost_graph.sources[name].variable).families,
-        )
-        assert isinstance(stored, Stored)
-        return self._replicas(stored, self.solution.storage(variable), family, problem.passes > 1)
+        return self._replicas(self.cost_graph.storage_variables[name], self.cost_graph.sources[name].variable)
 
     def stages_using(self, name: str) -> list[int]:
         return sorted({self.stage_of[position] for position, _ in self.graph.consumers[name]})
 
+    def _layout(self, variable: int, port: int) -> Layout:
+        only = self.solution.problem.candidates(variable)
+        return only.placement(0).layout(only.site.rule, port)
+
+    def _replicas_of(self, variable: int, user: int) -> Replicas:
+        stored, problem = self.cost_graph.variables[variable], self.solution.problem
+        assert isinstance(stored, Stored)
+        (family,) = problem.candidates(user).families
+        return self._equal_replicas(stored, self.solution.storage(variable), family, problem.passes > 1)
+
+    def _moves_to(self, use: Use, source: Holder | None, variable: int) -> list[Fields]:
+        wanted = self.layout(variable, use.target_port)
+        held = self.layout(*source) if source else Layout(wanted.matrix, (REPLICATED,) * len(wanted.matrix))
+        return self.fields.moves(use, held, wanted)
+
     def _add_inputs(self, position: int, variable: int, present: set[tuple[str, int]]) -> None:
         op, stage = self.graph.ops[position], self.stage_of[position]
         for slot, name in enumerate(op.inputs):
-            use, source = self.cost_graph.uses[position, slot], self.cost_graph.sources.get(name)
-            where: Fields = {"op": op.name, "tensor": name, "stage": stage}
-            wanted = self.layout(variable, slot)
-            held = self.layout(*source) if source else Layout(wanted.matrix, (REPLICATED,) * len(wanted.matrix))
+            source = self.cost_graph.sources.get(name)
             if source and (name, stage) not in present:
                 present.add((name, stage))
-                origin = self.stage_of[self.graph.producers.get(name, (position,))[0]]
                 if name in self.graph.parameters:
-                    self._add_parameter(name, where)
-                elif origin != stage:
-                    self._add(self.fields.send(use, held) | where | {"stage": origin, "stages": [origin, stage]})
-            for fields in self.fields.moves(use, held, wanted):
-                self._add(fields | where | {"input": slot})
+                    self._add_parameter(name, {"op": op.name, "tensor": name, "stage": stage})
+                elif (origin := self.stage_of[self.graph.producers.get(name, (position,))[0]]) != stage:
+                    sent = self.fields.send(self.cost_graph.uses[position, slot], self.layout(*source))
+                    self._add(sent | {"op": op.name, "tensor": name, "stage": origin, "stages": [origin, stage]})
+            for fields in self._moves(self.cost_graph.uses[position, slot], source, variable):
+                self._add(fields | {"op": op.name, "tensor": name, "stage": stage, "input": slot})
 
     def _add_outputs(self, position: int, variable: int) -> None:
         op, stage = self.graph.ops[position], self.stage_of[position]
-        for slot, fields in self.fields.forward(self.solution.problem.candidates(variable)):
+        for slot, fields in self._forward(variable):
             self._add(fields | {"op": op.name, "tensor": op.outputs[slot], "stage": stage})
         for port, name in enumerate(op.outputs, len(op.inputs)):
             if name in self.cost_graph.fan_variables:
@@ -88,7 +94,7 @@ class Communication:
         replicas, stages = self.replicas(name), self.stages_using(name)
         found = self.fields.storage(replicas)
         first_use = self.graph.consumers[name][0][0]
-        if replicas.stored.trained and len(stages) > 1 and where["stage"] == self.stage_of[first_use]:
+        if len(stages) > 1 and replicas.stored.trained and where["stage"] == self.stage_of[first_use]:
             # The stages add up their gradients before any of them updates its shard and publishes it.
             found = [self.fields.tie(replicas) | {"stages": stages}, *found]
         for fields in found:
@@ -101,7 +107,7 @@ class Communication:
             fields["group"] = self._group(tuple(fields["device_matrix"]), tuple(fields.get("axes", ())), stages)
             if not fields.get("fusion"):
                 fields |= {"reuse": True, "rank_list": self.groups[fields["group"]]}
-        self.steps.append(Step(**fields))
+        self.steps.append(Step.model_validate(fields))
 
     def _name_group(self, matrix: Matrix, axes: tuple[int, ...], stages: tuple[int, ...]) -> str:
         place = self.request.options.rank % self.devices
@@ -109,7 +115,3 @@ class Communication:
         ranks = sorted(stage * self.devices + rank for stage in stages for rank in within)
         self.groups[name := group_name(ranks)] = ranks
         return name
-
-
-def _layout(only: Candidates, port: int) -> Layout:
-    return only.placement(0).layout(only.site.rule, port)

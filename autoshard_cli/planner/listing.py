@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from functools import cache, cached_property
 from math import ceil, prod
-from typing import Any
 
 import numpy as np
 
 from autoshard_cli.cluster.groups import axes_of, members
 from autoshard_cli.cost.channels import BACKWARD_KERNELS, FORWARD_KERNELS, STATIC, Channel
-from autoshard_cli.ops.rule import Rule
-from autoshard_cli.plan.schema import Map, PlannedOp, PlannedParameter, SharedLayout, TensorUse
+from autoshard_cli.cost.model import Replicas
+from autoshard_cli.ops.rule import Rule, Shape
+from autoshard_cli.plan.schema import Map, PlannedOp, PlannedParameter, SharedLayout
 from autoshard_cli.planner.comm import Communication
+from autoshard_cli.planner.step_fields import Fields
 from autoshard_cli.sharding.layout import PARTIAL, REPLICATED, Layout, Matrix
 from autoshard_cli.sharding.placement import REPEAT, Finish, Placement
 
@@ -27,13 +28,15 @@ class Listing:
         self._whole = Placement(matrix, (REPEAT,) * len(matrix), Finish.REDUCE)
         self._static_bytes = self.solution.values[:, STATIC].sum(1).tolist()
         self._described = cache(_describe)
+        self._placed = cache(self._described_at)
+        self._stored = cache(self._stored_as)
 
     def divisor(self, position: int, slot: int) -> int:
         """How many devices hold the same slice of an output, and so count it again in the sum of their losses."""
         return self._copies(position, slot) if self.settings.loss_repeated_mean else 1
 
     def operators(self) -> list[PlannedOp]:
-        graph, evaluator = self.graph, self.solution.evaluator
+        graph, evaluator, objective = self.graph, self.solution.evaluator, self.graph.objective
         term, position, _, _ = self.cost_graph.occurrences
         values = self.solution.values
         columns = [values[:, channels].sum(1) for channels in (FORWARD_KERNELS, BACKWARD_KERNELS, [Channel.SAVED])]
@@ -48,32 +51,31 @@ class Listing:
         found = []
         for at, op in enumerate(graph.ops):
             variable = self.cost_graph.operator_variables.get(at)
-            fields, ports = self._described(op.rule, self._placement(at))
-            uses = [self._use(name, port) for name, port in zip(op.inputs + op.outputs, ports, strict=True)]
+            fields, ports = self._placed(op.rule, variable)
+            uses = [
+                {**port, "tensor": tensor.name, "dtype": tensor.dtype, "dim_names": tensor.dim_names}
+                for tensor, port in zip(map(graph.tensors.__getitem__, op.inputs + op.outputs), ports, strict=True)
+            ]
             recomputed = segments[at] >= 0 and variable is not None
-            found.append(
-                PlannedOp(
-                    **fields,
-                    name=op.name,
-                    type=op.type,
-                    stage=self.comm.stage_of[at],
-                    candidates=1 if variable is None else self._domains[variable],
-                    inputs=uses[: len(op.inputs)],
-                    outputs=uses[len(op.inputs) :],
-                    loss_divisor=self.divisor(
-                        at, op.outputs.index(graph.objective) if graph.objective in op.outputs else 0
-                    ),
-                    shared=[] if variable is None else self._shared(at, variable),
-                    chunk=chunks[at],
-                    layer=layers.get(at),
-                    pinned=op.strategy is not None,
-                    constant=variable is None,
-                    recomputed=recomputed,
-                    forward_seconds=forward[at],
-                    backward_seconds=backward[at],
-                    saved_bytes=0 if recomputed else round(saved[at]),
-                )
-            )
+            own = {
+                "name": op.name,
+                "type": op.type,
+                "stage": self.comm.stage_of[at],
+                "candidates": 1 if variable is None else self._domains[variable],
+                "inputs": uses[: len(op.inputs)],
+                "outputs": uses[len(op.inputs) :],
+                "loss_divisor": self.divisor(at, op.outputs.index(objective) if objective in op.outputs else 0),
+                "shared": [] if variable is None else self._shared(at, variable),
+                "chunk": chunks[at],
+                "layer": layers.get(at),
+                "pinned": op.strategy is not None,
+                "constant": variable is None,
+                "recomputed": recomputed,
+                "forward_seconds": forward[at],
+                "backward_seconds": backward[at],
+                "saved_bytes": 0 if recomputed else round(saved[at]),
+            }
+            found.append(PlannedOp.model_validate(fields | own))
         return found
 
     def inputs(self) -> list[SharedLayout]:
@@ -82,19 +84,16 @@ class Listing:
     def parameters(self) -> list[PlannedParameter]:
         return [self._parameter(name) for name in self.graph.parameters]
 
-    def _placement(self, position: int) -> Placement:
-        variable = self.cost_graph.operator_variables.get(position)
-        return self._whole if variable is None else self.solution.placement(variable)
-
-    def _use(self, name: str, port: dict[str, Any]) -> TensorUse:
-        tensor = self.graph.tensors[name]
-        return TensorUse(tensor=name, dtype=tensor.dtype, dim_names=list(tensor.dim_names), **port)
+    def _described_at(self, rule: Rule, variable: int | None) -> tuple[Fields, list[Fields]]:
+        return self._described(rule, self._whole if variable is None else self.solution.placement(variable))
 
     def _shared(self, position: int, variable: int) -> list[SharedLayout]:
-        op, layout = self.graph.ops[position], self.comm.layout
-        ports = enumerate(op.outputs, len(op.inputs))
-        fanned = [(port, name) for port, name in ports if name in self.cost_graph.fan_variables]
-        return [self._held(n) for port, n in fanned if layout(*self.cost_graph.sources[n]) != layout(variable, port)]
+        op, layout, sources = self.graph.ops[position], self.comm.layout, self.cost_graph.sources
+        return [
+            self._held(name)
+            for port, name in enumerate(op.outputs, len(op.inputs))
+            if name in self.cost_graph.fan_variables and layout(*sources[name]) != layout(variable, port)
+        ]
 
     def _held(self, name: str) -> SharedLayout:
         layout, rank = self.comm.layout(*self.cost_graph.sources[name]), len(self.graph.tensors[name].shape)
@@ -102,40 +101,37 @@ class Listing:
 
     def _parameter(self, name: str) -> PlannedParameter:
         tensor, source = self.graph.tensors[name], self.cost_graph.sources.get(name)
-        whole = Layout(self._whole.matrix, (REPLICATED,) * len(self._whole.matrix))
-        layout = self.comm.layout(*source) if source else whole
-        piece = layout.slice(tensor.shape)
-        planned = PlannedParameter(
-            name=name,
-            shape=list(tensor.shape),
-            stored_slice=piece,
-            slice=piece,
-            device_matrix=list(layout.matrix),
-            map=_map(layout, len(tensor.shape)),
-            dtype=tensor.dtype,
-            trainable=self.graph.parameters[name].trainable,
-            stages=self.comm.stages_using(name),
-        )
+        fields = {
+            "name": name,
+            "dtype": tensor.dtype,
+            "trainable": self.graph.parameters[name].trainable,
+            "stages": self.comm.stages_using(name),
+        }
         if source is None:
-            return planned
-        replicas = self.comm.replicas(name)
-        shards, count = int(replicas.shards[0]), int(replicas.count[0])
-        planned.memory_bytes = round(self._static_bytes[self.cost_graph.parameter_terms[name]])
-        planned.zero = replicas.storage.zero if shards > 1 else 0
-        if planned.zero == 3:
-            planned.stored_slice = [ceil(prod(piece) / shards)]
-        elif shards > 1 and not planned.zero:
-            planned.stored_slice = [piece[0] // shards, *piece[1:]]
+            whole = Layout(self._whole.matrix, (REPLICATED,) * len(self._whole.matrix))
+            return PlannedParameter.model_validate(fields | _sliced(tensor.shape, whole))
+        fields["memory_bytes"] = round(self._static_bytes[self.cost_graph.parameter_terms[name]])
+        stored = self._stored(tensor.shape, self.comm.layout(*source), self.comm.replicas(name))
+        return PlannedParameter.model_validate(fields | stored)
+
+    def _stored_as(self, shape: Shape, layout: Layout, replicas: Replicas) -> Fields:
+        fields = _sliced(shape, layout)
+        piece, shards, count = fields["slice"], int(replicas.shards[0]), int(replicas.count[0])
+        fields["zero"] = replicas.storage.zero if shards > 1 else 0
+        if fields["zero"] == 3:
+            fields["stored_slice"] = [ceil(prod(piece) / shards)]
+        elif shards > 1 and not fields["zero"]:
+            fields["stored_slice"] = [piece[0] // shards, *piece[1:]]
             if not self.settings.optimizer_weight_shard_aggregated_save:
                 ranks = members(axes_of(layout.matrix, layout.axes(REPLICATED)), 0)
-                planned.shard_size, planned.shard_step = shards, (ranks[-1] - ranks[0]) // (count - 1)
+                fields |= {"shard_size": shards, "shard_step": (ranks[-1] - ranks[0]) // (count - 1)}
         if replicas.stored.trained:
-            planned.gradient_scale = self._copies_of_loss / (count if self.settings.gradients_mean else 1)
-        return planned
+            fields["gradient_scale"] = self._copies_of_loss / (count if self.settings.gradients_mean else 1)
+        return fields
 
     def _copies(self, position: int, slot: int) -> int:
         op = self.graph.ops[position]
-        port = self._described(op.rule, self._placement(position))[1][len(op.inputs) + slot]
+        port = self._placed(op.rule, self.cost_graph.operator_variables.get(position))[1][len(op.inputs) + slot]
         return self.comm.devices * prod(port["slice"]) // prod(port["shape"])
 
     @cached_property
@@ -145,10 +141,10 @@ class Listing:
         return self._copies(*at) // self.divisor(*at)
 
 
-def _describe(rule: Rule, placement: Placement) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+def _describe(rule: Rule, placement: Placement) -> tuple[Fields, list[Fields]]:
     """The fields of an operator, and of each of its tensors, that its placement decides."""
     ports = []
-    for port, dims in enumerate(rule.inputs + rule.outputs):
+    for port, dims in enumerate(rule.ports):
         layout, shape = placement.layout(rule, port), rule.shape(dims)
         partial = [len(layout.matrix) - 1 - axis for axis in layout.axes(PARTIAL)]
         ports.append(
@@ -162,6 +158,12 @@ def _describe(rule: Rule, placement: Placement) -> tuple[dict[str, Any], list[di
         "keeps_own_result": placement.keeps_own_result(rule),
     }
     return fields, ports
+
+
+def _sliced(shape: Shape, layout: Layout) -> Fields:
+    """The fields of a parameter that its layout decides."""
+    piece, tensor_map = layout.slice(shape), _map(layout, len(shape))
+    return {"shape": shape, "slice": piece, "stored_slice": piece, "device_matrix": layout.matrix, "map": tensor_map}
 
 
 def _map(layout: Layout, rank: int) -> Map:

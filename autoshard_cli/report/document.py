@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal, NamedTuple, TypeVar
 
 Item = TypeVar("Item")
@@ -31,13 +32,14 @@ class LazyRows:
     """One row for each item, made only if it is shown."""
 
     def __init__(self, row: Callable[[Item], Sequence[Cell]], items: Iterable[Item]) -> None:
-        self._row, self._items = row, list(items)
+        self._items = list(items)
+        self._row = cache(lambda at: row(self._items[at]))
 
     def __len__(self) -> int:
         return len(self._items)
 
     def __getitem__(self, some: slice) -> list[Sequence[Cell]]:
-        return list(map(self._row, self._items[some]))
+        return list(map(self._row, range(len(self))[some]))
 
 
 class ReportTable(NamedTuple):

@@ -135,7 +135,7 @@ def communication(plan: Plan) -> Section:
 
 
 def live_at_peak(plan: Plan) -> Section:
-    live = folded_names(plan.cost.live_at_peak, tensor_places(plan))
+    live = folded_names(plan.cost.live_at_peak, tensor_places(plan, plan.cost.live_at_peak))
     lines = [
         (f"In {scope}: " if (scope := layer_scope(names[0])) else "")
         + figures.names([name.removeprefix(f"{scope}.") if scope else name for name in names], _MOST_LIVE)

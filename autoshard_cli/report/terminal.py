@@ -36,6 +36,7 @@ _BAR = 20
 _NARROWEST_COLUMN = 8
 _LONG_WORD = 42  # one that is longer is broken before a column is left out for it
 _TRAILING_SPACES = re.compile(r"(?<! ) +(?=\x1b(?:[ \x1b]|\[[0-9;]*m)*$)")  # those before the last colour codes
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _STYLES = {"good": "green", "bad": "bold red", "warning": "yellow", "faint": "dim", "strong": "bold"}
 
 
@@ -60,7 +61,7 @@ def _answer(console: Console, section: Section) -> list[str]:
     """With its asides cut short, and then without its blank lines, until it fits on one screen."""
     for aside_lines in (4, 3, 2, 1):
         lines = _Screen(console, aside_lines).section(section)
-        rows = sum(max(1, -(-Text.from_ansi(line).cell_len // console.width)) for line in lines)
+        rows = sum(max(1, -(-cell_len(_COLOUR.sub("", line)) // console.width)) for line in lines)
         if rows <= ANSWER_LINES:
             return lines
     return [line for line in lines if line]

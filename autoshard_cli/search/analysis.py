@@ -1,7 +1,7 @@
 """What the search needs to know about a graph before any mesh is chosen."""
 
-from functools import cached_property, lru_cache
-from typing import Any
+from functools import cache, cached_property, lru_cache
+from typing import Any, NamedTuple
 
 from autoshard_cli.graph.model import Graph, Op, Strategy, Tensor
 from autoshard_cli.graph.structure import structure_of
@@ -11,6 +11,18 @@ from autoshard_cli.ops.rule import Factor, Rule, Shape
 from autoshard_cli.sharding.site import Site
 
 _FEW = 12
+
+
+class _Port(NamedTuple):
+    """What a site depends on in one of its tensors."""
+
+    dtype: str
+    gradient: bool
+    weight: bool
+    trainable: bool
+    saved: bool  # by its producer, and by no consumer
+    ids: bool
+    result: bool
 
 
 class GraphAnalysis:
@@ -41,7 +53,7 @@ class GraphAnalysis:
         saved = {op.inputs[slot] for op, slots in zip(graph.ops, self._saved_inputs, strict=True) for slot in slots}
         self._kept_by_consumer = {self.roots.get(name, name) for name in saved}
         self.kept_by_producer = {op.outputs[i] for op in graph.ops if self._trains(op) for i in op.rule.saved.outputs}
-        self.sites = [self._site(position, op) for position, op in enumerate(graph.ops)]
+        self.sites = self._sites()
 
     @cached_property
     def _around_layers(self) -> set[int]:
@@ -69,7 +81,7 @@ class GraphAnalysis:
         graph, name, model = self.graph, tensor.name, self.structure.model_axes.factors
         users = [(graph.ops[at].rule.inputs[slot], model[at]) for at, slot in graph.consumers[name] if at in model]
         carried = [
-            dim for dims, factors in users for dim, members in enumerate(dims) if set(members) & set(factors[:1])
+            dim for dims, factors in users for dim, members in enumerate(dims) if factors and factors[0] in members
         ]
         return self._intern(
             rule=_identity(tensor.shape, tensor.dtype),
@@ -84,9 +96,9 @@ class GraphAnalysis:
             expert=self.experts.dims.get(name),
             model=tuple(carried[:1]),
             mixes=False,
+            unbound=name in graph.producers and graph.producers[name][0] in self._around_layers,
             gathers=bool(users) and not carried,
             on_ids=name in self._ids,
-            unbound=name in graph.producers and graph.producers[name][0] in self._around_layers,
             completes=True,
             pin=pin,
         )
@@ -107,29 +119,53 @@ class GraphAnalysis:
             and (not saved.crosswise or any(op.inputs[other] in self._gradients for other in listed if other != slot))
         )
 
-    def _site(self, position: int, op: Op) -> Site:
-        graph, ports = self.graph, op.inputs + op.outputs
-        is_result = any(name in self._results or not graph.consumers[name] for name in op.outputs)
-        kept = [i for i, n in enumerate(op.outputs) if n in self.kept_by_producer and n not in self._kept_by_consumer]
-        trains = self._trains(op)
+    def _port(self, tensor: Tensor) -> _Port:
+        name, parameters = tensor.name, self.graph.parameters
+        return _Port(
+            tensor.dtype,
+            name in self._gradients,
+            name in self.weights,
+            name in parameters and parameters[name].trainable,
+            name in self.kept_by_producer and name not in self._kept_by_consumer,
+            name in self._ids,
+            name in self._results or not self.graph.consumers[name],
+        )
+
+    def _sites(self) -> list[Site]:
+        ports = {name: self._port(tensor) for name, tensor in self.graph.tensors.items()}
+        site, structure = cache(self._site), self.structure
+        return [
+            site(
+                op.rule,
+                op.definition.family,
+                op.strategy,
+                tuple(map(ports.__getitem__, op.inputs + op.outputs)),
+                batch=self.batch.factors.get(at),
+                sequence=self.sequence.factors.get(at),
+                expert=self.experts.factors.get(at),
+                model=structure.model_axes.factors.get(at, ()),
+                mixes=at in structure.mixers,
+                unbound=at in self._around_layers or (op.rule.lookup and op.inputs[0] in self.weights),
+            )
+            for at, op in enumerate(self.graph.ops)
+        ]
+
+    def _site(self, rule: Rule, family: Family, pin: Strategy | None, ports: tuple[_Port, ...], **setting: Any) -> Site:
+        inputs, outputs = ports[: len(rule.inputs)], ports[len(rule.inputs) :]
+        trains, is_result = any(port.gradient for port in outputs), any(port.result for port in outputs)
         return self._intern(
-            rule=op.rule,
-            family=op.definition.family,
-            dtypes=tuple([graph.tensors[name].dtype for name in ports]),
-            gradients=tuple([trains and name in self._gradients for name in ports]),
-            weights=tuple([name in self.weights for name in op.inputs]),
-            trainable=tuple([name in graph.parameters and graph.parameters[name].trainable for name in op.inputs]),
-            saved_outputs=tuple(kept),
-            batch=self.batch.factors.get(position),
-            sequence=self.sequence.factors.get(position),
-            expert=self.experts.factors.get(position),
-            model=self.structure.model_axes.factors.get(position, ()),
-            mixes=position in self.structure.mixers,
+            rule=rule,
+            family=family,
+            dtypes=tuple(port.dtype for port in ports),
+            gradients=tuple(trains and port.gradient for port in ports),
+            weights=tuple(port.weight for port in inputs),
+            trainable=tuple(port.trainable for port in inputs),
+            saved_outputs=tuple(slot for slot, port in enumerate(outputs) if port.saved),
+            **setting,
             gathers=False,
-            on_ids=self._ids.issuperset(ports),
-            unbound=position in self._around_layers or (op.rule.lookup and op.inputs[0] in self.weights),
-            completes=self._complete_sums or is_result or op.strategy is not None or op.rule.cross_batch is not None,
-            pin=op.strategy,
+            on_ids=all(port.ids for port in ports),
+            completes=self._complete_sums or is_result or pin is not None or rule.cross_batch is not None,
+            pin=pin,
         )
 
     def _intern(self, **fields: Any) -> Site:

@@ -6,7 +6,7 @@ variables, and one term stands for all its occurrences.
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,13 +59,14 @@ class CostGraph:
         self._occurrences: list[tuple[int, int, int, int]] = []
         self.occurring_tensors: list[str] = []
         self._numbers: dict[Hashable, int] = {}
-        self._term_numbers: dict[Term, int] = {}
+        self._term_numbers: dict[Hashable, int] = {}
         self._first_copy = {
             at: first for run in tied for copy in run.copies for at, first in zip(copy, run.copies[0], strict=True)
         }
         self._buckets = Counter(p.fusion for p in self.graph.parameters.values() if p.trainable and p.fusion)
         self._cover = cover_flops(self.graph, analysis.weights)
         self._last_use: dict[str, int] = {}
+        self._equal_use = cache(Use)  # one object for all the layers
         self._kept: set[str] = set()
         self.parameter_terms: dict[str, int] = {}
 
@@ -172,7 +173,7 @@ class CostGraph:
                 use = self._use(name, site, slot, self.analysis.saves(position, slot))
                 self._connect(name, use, variable, position)
             else:
-                use = Use(source=None, source_port=0, target=site, target_port=slot)
+                use = self._equal_use(None, 0, site, slot)
                 self._introduce(name, use, variable, position)
             self.uses[position, slot] = use
         for slot, name in enumerate(op.outputs):
@@ -213,7 +214,7 @@ class CostGraph:
             self._kept.add(root)
         keeps = first and root in self.analysis.kept_by_producer
         parameter = name in self.graph.parameters
-        return Use(self.site(source.variable), source.port, target, slot, saves, first, keeps, parameter)
+        return self._equal_use(self.site(source.variable), source.port, target, slot, saves, first, keeps, parameter)
 
     def _connect(self, name: str, use: Use, variable: int, position: int) -> None:
         source = self.sources[name].variable
@@ -224,11 +225,10 @@ class CostGraph:
             self._last_use[name] = position
 
     def _variable(self, subject: Any, position: int, job: Hashable) -> int:
-        key = (subject, self._first_copy.get(position, position), job)
-        if key not in self._numbers:
-            self._numbers[key] = len(self.variables)
+        number = self._numbers.setdefault((subject, self._first_copy.get(position, position), job), len(self.variables))
+        if number == len(self.variables):
             self.variables.append(subject)
-        return self._numbers[key]
+        return number
 
     def _occur(
         self,
@@ -239,10 +239,9 @@ class CostGraph:
         previous: int = NOWHERE,
         producer: int = NOWHERE,
     ) -> int:
-        term = Term(subject, scope)
-        number = self._term_numbers.setdefault(term, len(self.terms))
+        number = self._term_numbers.setdefault((subject, scope), len(self.terms))
         if number == len(self.terms):
-            self.terms.append(term)
+            self.terms.append(Term(subject, scope))
         self._occurrences.append((number, position, previous, producer))
         self.occurring_tensors.append(tensor)
         return number
