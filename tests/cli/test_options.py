@@ -1,5 +1,4 @@
 import re
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -14,13 +13,13 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_flags_and_options_files_hold_the_same_options():
-    flags = {field.name for field in fields(Planning)} - {"model", "config"}
+    flags = set(Planning._fields) - {"model", "config"}
     assert flags == set(OptionsFile.model_fields) >= set(Options.model_fields) - {"settings"}
 
 
 def test_the_manual_names_every_flag_and_key():
     page = (ROOT / "docs/commands.md").read_text()
-    flags = [f"--{field.name.replace('_', '-')}" for field in fields(Planning) if field.name not in ("model", "output")]
+    flags = [f"--{name.replace('_', '-')}" for name in Planning._fields if name not in ("model", "output")]
     keys = [name.removeprefix("costmodel_") for name in (*Settings.model_fields, *SYNONYMS)]
     assert [name for name in flags + keys if not re.search(rf"`{name}\b", page)] == []
 
