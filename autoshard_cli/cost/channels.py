@@ -32,6 +32,7 @@ class Channel(IntEnum):
     GRADIENTS = auto()
     OPTIMIZER = auto()
     BUFFERS = auto()  # all through the step; a stage's layers share one set
+    SEND_BUFFERS = auto()  # all through the step, at both ends, if the tensor comes from another stage
     SAVED = auto()  # from forward until backward, for each microbatch
     HELD = auto()  # a tensor's slice, for when it is a checkpoint or, in inference, merely alive
     LATE = auto()  # from its operator's backward pass until the optimizer has stepped

@@ -11,7 +11,7 @@ _MEMORY_KINDS = {
     "gradients": [Channel.GRADIENTS, Channel.LATE],
     "optimizer": [Channel.OPTIMIZER],
     "activations": [Channel.SAVED, Channel.HELD],
-    "temporaries": [Channel.WORKING, Channel.BUFFERS],
+    "temporaries": [Channel.WORKING, Channel.BUFFERS, Channel.SEND_BUFFERS],
 }
 
 

@@ -78,6 +78,7 @@ class SearchContext:
         values[:, [*STATIC, Channel.UPDATE]] *= passes
         values[:, LAUNCH] = self._alone[:, LAUNCH]
         values[:, Channel.SEND] = 0
+        values[:, Channel.SEND_BUFFERS] *= passes
         return values
 
     def ideal_figures(self, table: PipelineTable, passes: int) -> Floats:

@@ -94,7 +94,10 @@ class StepEvaluator:
         every, again = count(slice(None)), count(np.flatnonzero(redone))
         self._kept, self._checkpoints = every - again, count(np.flatnonzero(checkpoint))
         self.counts, self.redone = self._by_stage(every), self._by_stage(again)
-        self.sends = self._by_stage(count(sent(cost_graph, partition)))
+        crossing = sent(cost_graph, partition)
+        self.sends = self._by_stage(count(crossing))
+        self._send_ends = self.sends.copy()
+        np.add.at(self._send_ends, (self.stage_of[producer[crossing]], term[crossing]), 1)
         # What a stage's layers share counts as in the mean layer.
         layer_starts, is_in_layer = cost_graph.layer_marks
         layers = np.bincount(self.stage_of[layer_starts], minlength=partition.stages).clip(1)
@@ -151,6 +154,7 @@ class StepEvaluator:
         kept, checkpoints = self._other_microbatches(passes)
         base = self.counts @ values[:, STATIC].sum(1) + kept @ values[:, Channel.SAVED]
         base += checkpoints @ values[:, Channel.HELD] + self._buffers @ values[:, Channel.BUFFERS]
+        base += self._send_ends @ values[:, Channel.SEND_BUFFERS]
         sizes, places = values.ravel()[self.spans.cells], len(self.positions)
         change = np.bincount(self.spans.first, sizes, places + 1) - np.bincount(self.spans.last + 1, sizes, places + 1)
         memory: Floats = np.cumsum(change[:places]) + base[self.stage_of[self.positions]]
@@ -186,6 +190,7 @@ class StepEvaluator:
         weights[:, Channel.BARRED] = ~self.cost_graph.is_arrival
         weights[:, STATIC] += (stages @ self.counts)[:, None]
         weights[:, Channel.BUFFERS] += stages @ self._buffers
+        weights[:, Channel.SEND_BUFFERS] += stages @ self._send_ends
         weights[:, Channel.SAVED] += stages @ kept
         weights[:, Channel.HELD] += stages @ checkpoints
         return weights

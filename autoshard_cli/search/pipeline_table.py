@@ -19,8 +19,8 @@ from autoshard_cli.search.recompute import KEPT, Amount, Series, places_in_chunk
 from autoshard_cli.sharding.layout import Floats, Ints
 
 # A bound needs only these sums of a term's channels, which are called its figures.
-_SUMS = (PASS, REDONE, ONCE, STATIC, [Channel.SAVED], [Channel.HELD], [Channel.SEND])
-_PASS, _REDONE, _ONCE, _STATIC, _SAVED, _HELD, _SEND = range(len(_SUMS))
+_SUMS = (PASS, REDONE, ONCE, STATIC, [Channel.SAVED], [Channel.HELD], [Channel.SEND], [Channel.SEND_BUFFERS])
+_PASS, _REDONE, _ONCE, _STATIC, _SAVED, _HELD, _SEND, _SEND_BUFFERS = range(len(_SUMS))
 _SUMMING = np.array([[float(channel in channels) for channels in _SUMS] for channel in Channel])[1:]
 _SUMS_WITH = [[at for at, channels in enumerate(_SUMS) if channel in channels] for channel in Channel]
 FIGURES = len(_SUMS)
@@ -110,8 +110,8 @@ class PipelineTable:
         row_and_stage = self._chunks[self._partition_of] % self.stages * len(self.rows) + np.c_[: len(self.rows)]
         self._cells = self._sort_of * (self.stages * len(self.rows)) + row_and_stage
         self._every = self._count(np.ones(self._cells.shape))
-        self.sent_kinds, sends = self._count_sends(cost_graph)
-        self._running = np.vstack([self._every, self._count(self._is_redone), sends.T])
+        self.sent_kinds, sends, self._send_ends = self._count_sends(cost_graph)
+        self._running = np.vstack([self._every, self._count(self._is_redone), sends])
         self.sorting: Hashable = starts, self.sent_kinds.tobytes()  # tables that have it in common have equal `lines`
         self._holding = cache(self._holding_of)
         self._under = cache(self._under_schedule)
@@ -121,7 +121,8 @@ class PipelineTable:
         barred, holding = self._under(passes)
         every, saved, held = self._counts @ figures
         each, once = self._each(every, figures), self._by_stage(every[:, _ONCE] @ self._every)
-        memory = self._by_stage(np.concatenate([every[:, _STATIC], saved[:, _SAVED], held[:, _HELD]]) @ holding)
+        sizes = every[:, _STATIC], saved[:, _SAVED], held[:, _HELD], figures[self.sent_kinds, _SEND_BUFFERS]
+        memory = self._by_stage(np.concatenate(sizes) @ holding)
         slowest = np.maximum.reduce(each)
         bubble = (np.add.reduce(each) - slowest) / self.interleaves
         seconds = passes * self._stalls * slowest + bubble + np.maximum.reduce(once)
@@ -131,7 +132,8 @@ class PipelineTable:
         """From [kind, recipe] of each figure, a line for each recipe. It has all that a row's bounds depend on."""
         every, saved, held = self._counts[:, :, kinds]
         sends = (self.sent_kinds[:, None] == kinds).astype(float)
-        counts = {_PASS: every, _REDONE: every, _SEND: sends, _ONCE: every, _STATIC: every, _SAVED: saved, _HELD: held}
+        counts = {_PASS: every, _REDONE: every, _SEND: sends, _ONCE: every}
+        counts |= {_STATIC: every, _SAVED: saved, _HELD: held, _SEND_BUFFERS: sends}
         lines, start = np.zeros((recipes, sum(map(len, counts.values())))), 0
         for figure, each in counts.items():
             if figure in figures:
@@ -206,9 +208,10 @@ class PipelineTable:
         return barred, self._holding(Schedule(self.stages, 1, passes).when_full().microbatches)
 
     def _holding_of(self, passes: int) -> Floats:
-        """How often each sort of block has its parameters held, its tensors, and its checkpoint."""
+        """How often each sort of block has its parameters held, its tensors and its checkpoint; and each send its buffers."""
         held = np.minimum(self._most_in_flight, passes) * self._training
-        return np.vstack([self._every, self._count(held * ~self._is_redone), self._count(held * self._is_checkpointed)])
+        kept, checkpointed = self._count(held * ~self._is_redone), self._count(held * self._is_checkpointed)
+        return np.vstack([self._every, kept, checkpointed, self._send_ends])
 
     @cached_property
     def _most_in_flight(self) -> Floats:
@@ -222,15 +225,21 @@ class PipelineTable:
         lines = self.stages * len(self.rows)
         return np.bincount(self._cells.ravel(), weights.ravel(), lines * self._counts.shape[1]).reshape(-1, lines)
 
-    def _count_sends(self, cost_graph: CostGraph) -> tuple[Ints, Floats]:
-        term, position, _, _ = cost_graph.occurrences
+    def _count_sends(self, cost_graph: CostGraph) -> tuple[Ints, Floats, Floats]:
+        """The kinds that are sent, and [kind, stage and row]: how often a stage waits for one, and is an end of one."""
         arrivals = [sent(cost_graph, each) for each in self._partitions]
-        kinds, columns = np.unique(cost_graph.term_keys[0][term[np.concatenate(arrivals)]], return_inverse=True)
-        stages = np.concatenate([p.stage_of[position[at]] for p, at in zip(self._partitions, arrivals, strict=True)])
+        term, position, _, producer = cost_graph.occurrences[:, np.concatenate(arrivals)]
+        kinds, columns = np.unique(cost_graph.term_keys[0][term], return_inverse=True)
         partitions = np.repeat(np.arange(len(arrivals)), list(map(len, arrivals)))
-        sends = np.zeros((self.stages, len(arrivals), len(kinds)))
-        np.add.at(sends, (stages, partitions, columns), 2 if self._training else 1)
-        return kinds, sends[:, self._partition_of].reshape(self.stages * len(self.rows), len(kinds))
+        stage_of = np.array([each.stage_of for each in self._partitions])
+
+        def at(operators: Ints) -> Floats:
+            counts = np.zeros((len(kinds), self.stages, len(arrivals)))
+            np.add.at(counts, (columns, stage_of[partitions, operators], partitions), 1)
+            return counts.take(self._partition_of, 2).reshape(len(kinds), self.stages * len(self.rows))
+
+        received = at(position)
+        return kinds, received * (2 if self._training else 1), received + at(producer)
 
 
 _in_flight = lru_cache(maxsize=1024)(Schedule.in_flight)

@@ -11,6 +11,7 @@ from autoshard_cli.cost.model import Edge, Policy, Replicas
 from autoshard_cli.ops.dtypes import WIDTHS
 from autoshard_cli.ops.registry import Family
 from autoshard_cli.sharding.candidates import Candidates
+from autoshard_cli.sharding.site import Use
 
 # Of its input, that a kernel which is written out in steps holds during its backward pass.
 _FLOAT32_COPIES = {Family.LOSS: 2, Family.NORM: 3}
@@ -60,6 +61,11 @@ class LeastMemory(MemoryModel):
 
     def operator(self, candidates: Candidates) -> Costs:
         return self._least(super().operator(candidates))
+
+    def arrival(self, use: Use, source: Candidates, port: int) -> Costs:
+        """A pipeline's schedule has a buffer for what each microbatch receives, forward and backward."""
+        costs = super().arrival(use, source, port)
+        return {**costs, Channel.SEND_BUFFERS: costs.get(Channel.HELD, 0.0) * source.passes}
 
     def edge(self, edge: Edge) -> Costs:
         return self._least(super().edge(edge))
