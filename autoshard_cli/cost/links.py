@@ -1,8 +1,9 @@
 """What a collective costs on the levels of the topology that its group spans."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from itertools import accumulate
-from math import inf, isnan, log2, prod
+from math import inf, log2, prod, sqrt
 from operator import mul
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from autoshard_cli.cluster.groups import Axis, aligned_unit, axes_of, reach
 from autoshard_cli.cluster.topology import LARGEST_SERVER, Topology
 from autoshard_cli.sharding.layout import Floats, Ints, Matrix, bits
-from autoshard_cli.sharding.matrices import Matrices, by_row, matrices_of
+from autoshard_cli.sharding.matrices import Matrices, matrices_of, while_alive
 
 GATHER, REDUCE, ALL_TO_ALL, NEIGHBOUR = _PATTERNS = range(4)
 _PATTERN = {
@@ -25,23 +26,24 @@ _PATTERN = {
 
 
 class Price(NamedTuple):
-    """Of a group, or of one group for each element of a mask array. A group of one is free."""
+    """Of a group, or of one group for each element of a mask array. A group of one is free.
 
-    latency: Floats  # by pattern
-    rate: Floats  # by pattern: seconds for each byte of the larger of one device's input and output
+    A message takes a fixed time, a time that grows as the root of its bytes, and one in proportion to them. The second
+    fills and drains the pipeline of chunks. The bytes are the larger of one device's input and output.
+    """
+
+    table: Floats  # [pattern, power of that root, group]
+    groups: Ints
     bucket_bytes: float
-    fill_share: float = 1.0
-    launch_seconds: float = 0.0
 
     def seconds(self, kind: str, size: Floats | float, latency_share: float = 1.0) -> Floats:
         """A fused message pays its share of one latency, or of one for each bucket that it fills."""
-        latency, wire = self.latency[_PATTERN[kind]], self.rate[_PATTERN[kind]] * size
-        launch = self.launch_seconds * (latency > 0)
+        fixed, filling, rate = self.table[_PATTERN[kind]].take(self.groups, 1)
         if latency_share < 1:
             share = np.minimum(np.maximum(size / self.bucket_bytes, latency_share), 1)
-            latency, launch = latency * share, launch * share
-        # The last term fills and drains the pipeline of chunks, which grow as the root of the message.
-        seconds: Floats = launch + latency + wire + self.fill_share * np.sqrt(latency * wire)
+            seconds: Floats = fixed * share + filling * np.sqrt(size * share) + rate * size
+        else:
+            seconds = fixed + filling * np.sqrt(size) + rate * size
         return seconds
 
 
@@ -51,31 +53,26 @@ class Links:
         self.topology = topology
         self.tuning = topology.tuning
         self._units = [1, *accumulate((level.size for level in topology.levels), mul)]
-        self._tables, self._prices = _known(topology)
+        self._table, self._prices = _known(topology)
 
     def price(self, matrix: Matrix, masks: Ints, copies: int = 1) -> Price:
         """`copies` is for an AllToAll of routed tokens: its buffer holds each token so many times."""
         return self.price_on(matrices_of(matrix), masks, copies)
 
     def price_on(self, matrices: Matrices, masks: Ints, copies: int = 1) -> Price:
-        if (table := self._tables.get((matrices, copies))) is None:
-            table = np.full((2, len(_PATTERNS), len(matrices.distinct) << matrices.axes), np.nan)
-            self._tables[matrices, copies] = table
+        table = self._table(matrices.listed, copies)
         groups = matrices.groups(masks)
-        found = table.take(groups, 2)
-        if isnan(found[0, 0].sum()):
-            for group in set(groups[np.isnan(found[0, 0])].tolist()):
-                axes = _axes(matrices.distinct[group >> matrices.axes], group & matrices.everything)
-                table[..., group] = self._group(axes, copies)
-            found = table.take(groups, 2)
-        latency, rate = found
-        return Price(latency, rate, self.bucket_bytes or np.inf, self.tuning.fill_share, self.tuning.collective_seconds)
+        is_new = np.isnan(table[0, 0].take(groups))
+        if is_new.any():
+            for group in np.unique(groups[is_new]).tolist():
+                table[..., group] = self._group(_axes(*matrices.listed.group(group)), copies)
+        return Price(table, groups, self.bucket_bytes or np.inf)
 
     def between_stages(self, stage_devices: int | Ints) -> Price:
         """Of ranks at the same place in neighbouring stages, on the slowest link between any two."""
-        found = by_row(lambda each: self._group(axes_of((self.topology.devices // each, each), [0])), stage_devices)
-        latency, rate = found[..., 0] if isinstance(stage_devices, int) else found
-        return Price(latency, rate, np.inf, self.tuning.fill_share, self.tuning.collective_seconds)
+        counts, which = np.unique(stage_devices, return_inverse=True)
+        found = [self._group(axes_of((self.topology.devices // each, each), [0])) for each in counts.tolist()]
+        return Price(np.stack(found, -1), which.reshape(np.shape(stage_devices)), np.inf)
 
     def _group(self, axes: tuple[Axis, ...], copies: int = 1) -> Floats:
         if (axes, copies) not in self._prices:
@@ -126,7 +123,11 @@ class Links:
             exchange = max(exchange, per_byte * crossing)
             neighbour = max(neighbour, to_one)
         latencies = start + ring, start + 2 * min(ring, tree), start + ring, start
-        return np.array([latencies, (gather, reduce, exchange, neighbour)])
+        launch, rates = tuning.collective_seconds, (gather, reduce, exchange, neighbour)
+        pairs = zip(latencies, rates, strict=True)
+        return np.array(
+            [(each + launch * (each > 0), tuning.fill_share * sqrt(each * rate), rate) for each, rate in pairs]
+        )
 
     def _spans(self, axes: tuple[Axis, ...]) -> list[tuple[int, int]]:
         """By level: how many of the units that it joins a group spans, and the group's fewest members in one."""
@@ -148,9 +149,9 @@ class Links:
 
 
 @lru_cache(maxsize=2)
-def _known(topology: Topology) -> tuple[dict[tuple[Matrices, int], Floats], dict[tuple[tuple[Axis, ...], int], Floats]]:
-    """Prices by mask and by group. They are the hardware's, so the frameworks share them."""
-    return {}, {}
+def _known(topology: Topology) -> tuple[Callable[..., Floats], dict[tuple[tuple[Axis, ...], int], Floats]]:
+    """Prices by a group's number and by its axes. They are the hardware's, so the frameworks share them."""
+    return while_alive(lambda listed, copies: np.full((len(_PATTERNS), 3, len(listed.sizes)), np.nan)), {}
 
 
 @lru_cache(maxsize=1 << 16)

@@ -1,7 +1,5 @@
 """The memory model, which every cost model shares."""
 
-from functools import lru_cache
-
 import numpy as np
 
 from autoshard_cli.cost.channels import Channel, Costs
@@ -12,7 +10,7 @@ from autoshard_cli.ops.registry import Family
 from autoshard_cli.ops.rule import Role
 from autoshard_cli.sharding.candidates import Candidates
 from autoshard_cli.sharding.layout import Floats
-from autoshard_cli.sharding.matrices import Matrices
+from autoshard_cli.sharding.matrices import Matrices, while_alive
 from autoshard_cli.sharding.moves import Moves
 from autoshard_cli.sharding.site import Use
 from autoshard_cli.sharding.storage import Action
@@ -90,7 +88,7 @@ class MemoryModel:
         return costs
 
 
-@lru_cache(maxsize=4096)
+@while_alive
 def _shares(matrices: Matrices, moves: Moves, regathers: bool) -> Floats:
     """Of the whole tensor, for each move: its buffer, the source's slice, what is kept, and that if it is a copy."""
     p, sizes = moves.phases, matrices.sizes

@@ -1,7 +1,7 @@
 """What a cost model is asked, and the facts about edges and parameters that it is given."""
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -11,7 +11,7 @@ from autoshard_cli.ops.dtypes import WIDTHS
 from autoshard_cli.sharding.candidates import Candidates, Placements
 from autoshard_cli.sharding.collectives import Forward, Shards, shard_replicas
 from autoshard_cli.sharding.layout import Bools, Floats, Ints
-from autoshard_cli.sharding.matrices import Matrices, by_row, distinct_rows
+from autoshard_cli.sharding.matrices import Matrices, MatrixList, distinct_rows, while_alive
 from autoshard_cli.sharding.moves import Moves
 from autoshard_cli.sharding.site import Site, Stored, Use
 from autoshard_cli.sharding.storage import Event, Storage, Usage, events
@@ -132,17 +132,17 @@ class Replicas:
         return events(self.storage, usage)
 
 
-@lru_cache(maxsize=256)
+@while_alive
 def _in_groups(matrices: Matrices, masks: bytes, sizes: bytes) -> Sharing:
     """Where replicas cannot form groups of that size, each keeps the whole."""
     groups, size = matrices.groups(np.frombuffer(masks, np.int64)), np.frombuffer(sizes, np.int64)
     first, sort = distinct_rows(groups, size)
     found = []
     for group, each in zip(groups[first].tolist(), size[first].tolist(), strict=True):
-        matrix, mask = matrices.distinct[group >> matrices.axes], group & matrices.everything
+        matrix, mask = matrices.listed.group(group)
         found.append(shard_replicas(matrix, mask, each) or Shards(matrix, 0, mask))
     finer, gatherers, mirrors = zip(*found, strict=True)
-    return Sharing(Matrices(finer, sort), np.array(gatherers).take(sort), np.array(mirrors).take(sort))
+    return Sharing(Matrices(MatrixList(finer), sort), np.array(gatherers).take(sort), np.array(mirrors).take(sort))
 
 
 class CostModel(Protocol):
@@ -169,6 +169,6 @@ def forward_group(site: Site, family: Placements, step: Forward) -> Ints:
 
 def forward_bytes(site: Site, passes: int | Ints, family: Placements, step: Forward) -> Floats:
     """The larger of one device's input and output."""
-    elements = by_row(lambda each: site.elements(step.payload, each), passes)
-    size: Floats = elements * step.element_bytes / family.pieces([factor for dim in step.payload for factor in dim])
+    factors = [factor for dim in step.payload for factor in dim]
+    size: Floats = site.sizes_under(passes)[factors].prod(0) * step.element_bytes / family.pieces(factors)
     return size

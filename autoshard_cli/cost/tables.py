@@ -10,8 +10,16 @@ from autoshard_cli.cost.channels import Channel, Costs
 from autoshard_cli.cost.model import CostModel, Edge, Replicas
 from autoshard_cli.sharding.candidates import Candidates
 from autoshard_cli.sharding.layout import Floats, Ints, Matrix
-from autoshard_cli.sharding.matrices import matrices_of
-from autoshard_cli.sharding.moves import Moves, Rows, moves_between, moves_in_pairs, moves_through_whole, refine_alike
+from autoshard_cli.sharding.matrices import Matrices, matrices_of
+from autoshard_cli.sharding.moves import (
+    Moves,
+    Rows,
+    moves_between,
+    moves_in_pairs,
+    moves_on_meshes,
+    moves_through_whole,
+    refine_alike,
+)
 from autoshard_cli.sharding.site import Site, Stored, Use
 from autoshard_cli.sharding.storage import Storage
 
@@ -74,6 +82,12 @@ class Tabulator:
         moves = moves_in_pairs(*roles, self._all_to_all)
         edge = Edge(subject, targets.matrices, moves, last.whole_bytes[subject.target_port])
         return self._costs(lambda model: model.edge(edge))
+
+    def on_meshes(self, use: Use, sources: Ints, targets: Ints, matrices: Matrices, passes: Ints) -> tuple[Costs, Ints]:
+        """An edge between two sets of roles: figures for [move, mesh], and the move of each pair."""
+        moves = moves_on_meshes(sources, targets, self._all_to_all)
+        edge = Edge(use, matrices, moves, use.target.bytes_under(passes)[use.target_port])
+        return self._costs(lambda model: model.edge(edge)), moves.index
 
     def _operator(self, candidates: Candidates) -> Table:
         if candidates.replica:

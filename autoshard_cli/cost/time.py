@@ -1,7 +1,6 @@
 """The time model: a roofline for compute, latency plus bandwidth for collectives, less what overlaps."""
 
 from collections import defaultdict
-from functools import lru_cache
 
 import numpy as np
 
@@ -16,12 +15,17 @@ from autoshard_cli.cost.profile import Profile
 from autoshard_cli.sharding.candidates import Candidates, Placements
 from autoshard_cli.sharding.collectives import forward_steps
 from autoshard_cli.sharding.layout import Floats
-from autoshard_cli.sharding.matrices import Matrices
+from autoshard_cli.sharding.matrices import Matrices, while_alive
 from autoshard_cli.sharding.moves import Moves
 from autoshard_cli.sharding.site import Use
 from autoshard_cli.sharding.storage import Action, Event
 
-_PHASES = np.array([GATHER, REDUCE, ALL_TO_ALL, GATHER]), np.arange(4)  # the pattern of each phase of a move
+_PHASES = (
+    (GATHER, 0),
+    (REDUCE, 0),
+    (ALL_TO_ALL, 1),
+    (GATHER, 2),
+)  # of a move: its pattern, and if it sums, exchanges or gathers
 
 
 class TimeModel:
@@ -31,8 +35,8 @@ class TimeModel:
         self.policy = policy
         self.links = Links(topology, habits.bucket_bytes)
         self.roofline = Roofline(topology, habits, profile)
-        self._move_terms = lru_cache(maxsize=4096)(self._terms)
-        self._between_stages = lru_cache(maxsize=4096)(lambda matrices: self.links.between_stages(matrices.devices))
+        self._move_terms = while_alive(self._terms)
+        self._between_stages = while_alive(lambda matrices: self.links.between_stages(matrices.devices))
 
     def operator(self, candidates: Candidates) -> Costs:
         site = candidates.site
@@ -107,17 +111,17 @@ class TimeModel:
 
     def _terms(self, matrices: Matrices, moves: Moves, routed: bool) -> Floats | None:
         """[power; sum, exchange or gather; move]: `Price.seconds` by powers of the root of the whole's bytes."""
-        p = moves.phases
-        if not p.groups.any():
-            return None
-        price = self.links.price_on(
-            matrices, p.groups, self.profile.top_k if routed and self.habits.dispatches_by_node else 1
-        )
-        latency, rate = price.latency[_PHASES], price.rate[_PHASES] / matrices.sizes(p.buffers)
-        fixed = latency + price.launch_seconds * (latency > 0)
-        terms = np.array([fixed, price.fill_share * np.sqrt(latency * rate), rate])
-        terms[:, 1] += terms[:, 0]
-        return terms[:, 1:]
+        p, terms = moves.phases, None
+        copies = self.profile.top_k if routed and self.habits.dispatches_by_node else 1
+        for (pattern, job), groups, buffers in zip(_PHASES, p.groups, p.buffers, strict=True):
+            if groups.any():
+                price, pieces = self.links.price_on(matrices, groups, copies), matrices.sizes(buffers)
+                own = price.table[pattern].take(price.groups, 1)
+                own[1] /= np.sqrt(pieces)
+                own[2] /= pieces
+                terms = np.zeros((3, *own.shape)) if terms is None else terms
+                terms[:, job] += own
+        return terms
 
     def parameter(self, replicas: Replicas, user: Candidates, rows: slice) -> Costs:
         """Parameter traffic is prefetched, so it hides behind its share of one microbatch's compute."""

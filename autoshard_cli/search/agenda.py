@@ -19,6 +19,8 @@ _TASK_WORK = 25_000
 
 
 class Effort(Enum):
+    SHARING = auto()
+    WEIGHING = auto()
     BOUNDING = auto()
     SOLVING = auto()
     PRICING = auto()
@@ -46,6 +48,17 @@ class Agenda(Generic[Task]):
     def add(self, effort: Effort, bound: float, task: Task) -> None:
         if bound < np.inf:
             heapq.heappush(self._queues[effort], (bound, next(self._numbers), task))
+
+    def waiting(self, effort: Effort) -> int:
+        return len(self._queues[effort])
+
+    def pop(self, effort: Effort) -> tuple[float, Task] | None:
+        """Out of turn, unless none of that effort can beat the best plan."""
+        queue = self._queues[effort]
+        if not queue or queue[0][0] >= self._goal.cutoff:
+            return None
+        bound, _, task = heapq.heappop(queue)
+        return bound, task
 
     def close(self, bound: float) -> None:
         """Of a task that can be taken no further."""

@@ -5,9 +5,9 @@ may beat the best plan. Each stage's method says what its bound is, and why it h
 """
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from enum import IntEnum, auto
 from functools import cached_property
 from typing import NamedTuple
 
@@ -18,17 +18,21 @@ from autoshard_cli.schedule.one_f_one_b import stretch
 from autoshard_cli.search.agenda import Agenda, Effort, Progress
 from autoshard_cli.search.branch import Branch, Goal
 from autoshard_cli.search.context import SearchContext
+from autoshard_cli.search.mean_stage import MeanStage, MeanStages
+from autoshard_cli.search.mesh_bounds import MeshBounds
 from autoshard_cli.search.pipeline_table import Pipeline, PipelineTable, figures_of, table_of
 from autoshard_cli.search.pricing import Priced, Pricing
 from autoshard_cli.search.problem import Ban, Problem
 from autoshard_cli.search.repair import repair
-from autoshard_cli.search.replica_bounds import NO_EXCESS, Excess, ReplicaBounds, ScheduleWeights
 from autoshard_cli.search.solution import Chosen, Solution
 from autoshard_cli.sharding.layout import Floats
 from autoshard_cli.sharding.mesh import AxisUse, Mesh, Space
 from autoshard_cli.sharding.storage import Storage
 
 _ROUNDING = 1 + 1e-9
+_BATCHES = {Effort.WEIGHING: 1024, Effort.BOUNDING: 256}
+_FEW = 3  # meshes, which are as quickly solved one by one
+_SHARING_WORK = 400_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,28 +58,19 @@ class ScheduleChoice:
         return context.problem(space, context.devices // self.stages, self.passes, self.storage)
 
 
-class BoundPart(IntEnum):
-    """Of a replica's bound, the cheapest first. The first three serve every count of microbatches."""
+class UnboundedMesh(NamedTuple):
+    """It waits to be bounded with many others."""
 
-    ROUGH_REPLICA = auto()
-    ROUGH_PARAMETERS = auto()
-    ONE_SAMPLE = auto()
-    PARAMETERS = auto()
-    REPLICA = auto()
-    NONE = auto()
-
-
-class ReplicaTask(NamedTuple):
     schedule: ScheduleChoice
     mesh: Mesh
-    weights: ScheduleWeights
-    parameters: Excess = NO_EXCESS
-    next_part: BoundPart = BoundPart.ROUGH_REPLICA
+    mean_stage: MeanStage
+    price: int | None = None  # the one that told most about its parameters, once they have been weighed
 
 
 class MeshTask(NamedTuple):
     schedule: ScheduleChoice
     space: Space | Chosen
+    row_bounds: Floats | float = 0.0  # for the rows of the schedule's table
 
 
 class Cuts(NamedTuple):
@@ -96,7 +91,7 @@ class PlanTask(NamedTuple):
     starts: Sequence[Sequence[int]]  # the picks of plans that were good nearby
 
 
-Task = ScheduleChoice | ReplicaTask | MeshTask | PlanTask
+Task = ScheduleChoice | UnboundedMesh | MeshTask | PlanTask
 
 
 class JointSearch:
@@ -106,11 +101,12 @@ class JointSearch:
         self.context, self.goal = context, goal
         self._agenda = Agenda[Task](goal, progress)
         self._rival = goal.best
+        self._has_rows = any(each.by_rows for offered in context.storages.values() for each in offered)
         self._by_passes: dict[tuple[Space | Chosen, int], list[tuple[ScheduleChoice, float]]] = {}
         self._occurrences = occurrences = np.bincount(context.cost_graph.occurrences[0])
         for schedule in schedules:
             ideal = context.ideal(context.devices // schedule.stages, schedule.passes)
-            self._agenda.add(Effort.BOUNDING, schedule.least_stretch * occurrences @ ideal[:, PASS].sum(1), schedule)
+            self._agenda.add(Effort.SHARING, schedule.least_stretch * occurrences @ ideal[:, PASS].sum(1), schedule)
 
     def run(self, budget: int) -> float:
         """Improve the goal's plan, and return a bound on any. A later call goes on from here."""
@@ -118,8 +114,8 @@ class JointSearch:
             match task:
                 case ScheduleChoice():
                     self._share_perfectly(task, bound)
-                case ReplicaTask():
-                    self._bound_by_replica(task, bound)
+                case UnboundedMesh():
+                    self._bound_meshes(Effort.WEIGHING if task.price is None else Effort.BOUNDING, [(bound, task)])
                 case MeshTask():
                     self._solve_mean_stage(task, bound)
                 case PlanTask():
@@ -138,8 +134,8 @@ class JointSearch:
         self._rival = rival
 
     @cached_property
-    def _replicas(self) -> ReplicaBounds:
-        return ReplicaBounds(self.context, self.goal)
+    def _mean_stages(self) -> MeanStages:
+        return MeanStages(self.context)
 
     def _share_perfectly(self, schedule: ScheduleChoice, bound: float) -> None:
         """One device's work and memory over the stage's devices. No cut makes either more than proportionally less."""
@@ -150,47 +146,70 @@ class JointSearch:
         figures = context.ideal_figures(table, schedule.passes)
         seconds, memory = table.bounds(figures, schedule.passes)
         seconds[memory > self.goal.limit * _ROUNDING] = np.inf
-        bound, weights = max(bound, seconds.min()), None
+        bound, mean_stage = max(bound, seconds.min()), None
+        self.goal.work += _SHARING_WORK
         for space in schedule.spaces if bound < np.inf else ():
             if isinstance(space, Mesh) and not context.pins and AxisUse.FREE not in space.roles:
-                weights = weights or self._replicas.weights(
-                    table, figures, seconds, schedule.passes, schedule.least_stretch
+                mean_stage = mean_stage or self._mean_stages.of(
+                    table, figures, seconds < np.inf, schedule.passes, self.goal.limit
                 )
-                self._agenda.add(
-                    Effort.BOUNDING,
-                    max(bound, self._replicas.known(weights, space)),
-                    ReplicaTask(schedule, space, weights),
-                )
+                self._agenda.add(Effort.WEIGHING, bound, UnboundedMesh(schedule, space, mean_stage))
             else:
                 self._agenda.add(Effort.SOLVING, bound, MeshTask(schedule, space))
 
-    def _bound_by_replica(self, task: ReplicaTask, bound: float) -> None:
-        """The best sharding of one replica, and then the least that the largest parameters cost.
-
-        The two cost different terms, so they add up. `ReplicaBounds` says why each holds.
-        """
-        schedule, mesh, weights, parameters, part = task
-        replicas = self._replicas
-        # Other tasks may have solved its replica since it was queued.
-        while (known := replicas.known(weights, mesh, parameters)) <= bound * _ROUNDING and part is not BoundPart.NONE:
-            if part is BoundPart.ROUGH_REPLICA:
-                replicas.solve(mesh, parts=1)
-            elif part is BoundPart.ONE_SAMPLE:
-                replicas.solve(mesh, parts=self.context.analysis.batch.size // mesh.degree(AxisUse.EXPERT))
-            elif part is BoundPart.REPLICA:
-                replicas.solve(mesh, parts=schedule.passes * mesh.replica()[0])
+    def _bound_meshes(self, effort: Effort, batch: list[tuple[float, UnboundedMesh]]) -> bool:
+        """By their large parameters, and next time by all their terms. Whether there were any."""
+        agenda, size = self._agenda, _BATCHES[effort]
+        while agenda.waiting(effort) < size and self._prepare(effort):
+            pass
+        while len(batch) < size and (entry := agenda.pop(effort)):
+            assert isinstance(entry[1], UnboundedMesh)
+            batch.append((entry[0], entry[1]))
+        alike = defaultdict[object, list[tuple[float, UnboundedMesh]]](list)
+        for bound, task in batch:
+            schedule = task.schedule
+            # Shards of rows travel at other times in a step of one microbatch.
+            alike[task.mesh.roles, schedule.storage, self._has_rows and schedule.passes > 1].append((bound, task))
+        for entries in alike.values():
+            if len(entries) < _FEW:
+                for bound, task in entries:
+                    agenda.add(Effort.SOLVING, bound, MeshTask(task.schedule, task.mesh))
+            elif effort is Effort.WEIGHING:
+                self._weigh_parameters(*zip(*entries, strict=True))
             else:
-                passes = schedule.passes if part is BoundPart.PARAMETERS else 1
-                parameters = replicas.of_parameters(weights, mesh, passes, schedule.storage)
-            part = BoundPart(part + 1)
-        if part is BoundPart.NONE:
-            self._agenda.add(Effort.SOLVING, max(bound, known), MeshTask(schedule, mesh))
-        else:
-            self._agenda.add(Effort.BOUNDING, known, ReplicaTask(schedule, mesh, weights, parameters, part))
+                self._eliminate(*zip(*entries, strict=True))
+        return bool(batch)
+
+    def _weigh_parameters(self, before: Sequence[float], tasks: Sequence[UnboundedMesh]) -> None:
+        bounds, prices = self._bounds_on(tasks).by_parameters()
+        for task, bound, price in zip(tasks, np.maximum(before, bounds / _ROUNDING).tolist(), prices, strict=True):
+            self._agenda.add(Effort.BOUNDING, bound, task._replace(price=price))
+
+    def _eliminate(self, before: Sequence[float], tasks: Sequence[UnboundedMesh]) -> None:
+        found = self._bounds_on(tasks).by_elimination([each.price or 0 for each in tasks])
+        for (schedule, mesh, _, _), earlier, rounded in zip(tasks, before, found, strict=True):
+            by_row = rounded / _ROUNDING
+            if (bound := max(earlier, float(by_row.min()))) < self.goal.cutoff:
+                self._agenda.add(Effort.SOLVING, bound, MeshTask(schedule, mesh, by_row))
+            else:
+                self._agenda.close(bound)
+
+    def _bounds_on(self, tasks: Sequence[UnboundedMesh]) -> MeshBounds:
+        schedules, meshes, stages, _ = zip(*tasks, strict=True)
+        return MeshBounds(self.context, self.goal, self._mean_stages, meshes, stages, schedules[0].storage)
+
+    def _prepare(self, effort: Effort) -> bool:
+        """A call costs as much as dozens of meshes, so the steps before it go ahead until there are enough."""
+        if effort is Effort.BOUNDING:
+            return self._bound_meshes(Effort.WEIGHING, [])
+        if entry := self._agenda.pop(Effort.SHARING):
+            assert isinstance(entry[1], ScheduleChoice)
+            self._share_perfectly(entry[1], entry[0])
+        return bool(entry)
 
     def _solve_mean_stage(self, task: MeshTask, bound: float) -> None:
         """The whole problem, with no limit and with every stage the mean one. The slowest is never faster than that."""
-        (schedule, space), goal = task, self.goal
+        (schedule, space, _), goal = task, self.goal
         if (inherited := self._from_fewer_passes(task)) > bound * _ROUNDING:
             return self._agenda.add(Effort.SOLVING, inherited, task)
         table = table_of(self.context.cost_graph, schedule.pipelines())
@@ -210,7 +229,8 @@ class JointSearch:
         above_floors = least - schedule.least_stretch * float(self._occurrences @ floors[:, PASS].sum(1))
         self._open_cuts(task, table, floors, above_floors, fastest, bound)
         if schedule.recut and (pipelines := schedule.recut(fastest)):
-            self._open_cuts(task, table_of(self.context.cost_graph, pipelines), floors, above_floors, fastest, least)
+            recut = table_of(self.context.cost_graph, pipelines)
+            self._open_cuts(MeshTask(schedule, space), recut, floors, above_floors, fastest, least)
         return None
 
     def _from_fewer_passes(self, task: MeshTask) -> float:
@@ -232,12 +252,15 @@ class JointSearch:
         self.goal.work += 4 * fastest.problem.values_work
         (seconds, memory), each = table.bounds(figures, passes), table.stage_seconds(figures)
         seconds = np.maximum(seconds, above_floors + table.stretches(passes) * each.sum(0))
+        seconds = np.where(memory <= self.goal.limit * _ROUNDING, np.maximum(seconds, task.row_bounds), np.inf)
         cuts = Cuts(table, floors, each, seconds)
         for rows in table.series:
-            fitting = np.flatnonzero(memory[rows] <= self.goal.limit * _ROUNDING)
-            if len(fitting):
-                following = PlanTask(*task, cuts, rows[fitting[0] :], task.schedule.bans, [fastest.picks])
-                self._agenda.add(Effort.PRICING, max(bound, seconds[rows[fitting[0]]]), following)
+            hopeful = np.flatnonzero(seconds[rows] < self.goal.cutoff)
+            self._agenda.close(max(bound, np.delete(seconds[rows], hopeful).min(initial=np.inf)))
+            if len(hopeful):
+                rows = rows[hopeful[0] : hopeful[-1] + 1]
+                following = PlanTask(task.schedule, task.space, cuts, rows, task.schedule.bans, [fastest.picks])
+                self._agenda.add(Effort.PRICING, max(bound, seconds[rows].min()), following)
 
     def _price(self, task: PlanTask, bound: float) -> None:
         """With a price on memory. Of a series, none is faster than the first amount or smaller than the last."""
@@ -273,8 +296,8 @@ class JointSearch:
                 bisect_left(rows, True, 1, len(rows) - 1, key=fits)
         turns = table.stretches(task.schedule.passes)[rows[0]] * table.stages
         later = priced.bound + turns * (each[:, rows[middle]] - each[:, rows[0]]).min()
-        self._agenda.add(Effort.PRICING, priced.bound, task._replace(rows=rows[:middle]))
-        self._agenda.add(Effort.PRICING, max(later, seconds[rows[middle]]), task._replace(rows=rows[middle:]))
+        for half, bound in ((rows[:middle], priced.bound), (rows[middle:], later)):
+            self._agenda.add(Effort.PRICING, max(bound, seconds[half].min()), task._replace(rows=half))
 
     def _branch(self, task: PlanTask, row: int) -> Branch:
         partition, amount, _ = task.cuts.table.rows[row]

@@ -47,7 +47,7 @@ def smallest(
         for space in schedule.spaces:
             agenda.add(Effort.SOLVING, least, MeshTask(schedule, space))
     for bound, task in agenda.due(budget):
-        schedule, space = task if isinstance(task, MeshTask) else task.mesh
+        schedule, space, _ = task if isinstance(task, MeshTask) else task.mesh
         problem = schedule.problem(context, space)
         if isinstance(task, MeshTask):
             # Each term at the least entry of its table.

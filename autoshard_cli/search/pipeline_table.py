@@ -4,7 +4,7 @@ Each way is a row. Its time is the evaluator's, less the sums of tied gradients.
 when a stage has run its last forward pass, less the temporaries, so neither is ever above the evaluator's.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from autoshard_cli.search.cost_graph import CostGraph
 from autoshard_cli.search.evaluator import sent
 from autoshard_cli.search.pipeline import Partition, layer_spans, layers_by_chunk, whole
 from autoshard_cli.search.recompute import KEPT, Amount, Series, places_in_chunk, segments_of
-from autoshard_cli.sharding.layout import Floats, Ints
+from autoshard_cli.sharding.layout import Bools, Floats, Ints
 
 # A bound needs only these sums of a term's channels, which are called its figures.
 _SUMS = (PASS, REDONE, ONCE, STATIC, [Channel.SAVED], [Channel.HELD], [Channel.SEND], [Channel.SEND_BUFFERS])
@@ -95,7 +95,7 @@ class PipelineTable:
         selective = (modes == "selective")[:, None]
         starts = _block_starts(cost_graph, self._partitions, set(modes))
         self._sort_of, self._counts = _sorts(cost_graph, starts)
-        at = np.array(starts)
+        self._starts = at = np.array(starts)
         self._chunks = np.array([each.chunks[at] for each in self._partitions])
         places = np.array([places_in_chunk(analysis, each)[at] for each in self._partitions])[self._partition_of]
         self._is_checkpointed = (
@@ -112,20 +112,15 @@ class PipelineTable:
         self._every = self._count(np.ones(self._cells.shape))
         self.sent_kinds, sends, self._send_ends = self._count_sends(cost_graph)
         self._running = np.vstack([self._every, self._count(self._is_redone), sends])
-        self.sorting: Hashable = starts, self.sent_kinds.tobytes()  # tables that have it in common have equal `lines`
         self._holding = cache(self._holding_of)
         self._under = cache(self._under_schedule)
 
     def bounds(self, figures: Floats, passes: int) -> Bounds:
         """`figures` has a line for each kind of term."""
-        barred, holding = self._under(passes)
-        every, saved, held = self._counts @ figures
+        barred, memory = self._under(passes)[0], self.stage_bytes(figures, passes)
+        every = self._counts[0] @ figures
         each, once = self._each(every, figures), self._by_stage(every[:, _ONCE] @ self._every)
-        sizes = every[:, _STATIC], saved[:, _SAVED], held[:, _HELD], figures[self.sent_kinds, _SEND_BUFFERS]
-        memory = self._by_stage(np.concatenate(sizes) @ holding)
-        slowest = np.maximum.reduce(each)
-        bubble = (np.add.reduce(each) - slowest) / self.interleaves
-        seconds = passes * self._stalls * slowest + bubble + np.maximum.reduce(once)
+        seconds = self.step_seconds(np.maximum.reduce(each), np.add.reduce(each), passes) + np.maximum.reduce(once)
         return Bounds(seconds + barred, np.maximum.reduce(memory))
 
     def lines(self, kinds: Ints, figures: Mapping[int, Floats], recipes: int) -> Floats:
@@ -187,9 +182,28 @@ class PipelineTable:
         """[stage, row]: in one microbatch."""
         return self._each(self._counts[0] @ figures, figures)
 
-    def once_seconds(self, figures: Floats) -> Floats:
-        """[stage, row]: after the last microbatch."""
-        return self._by_stage(self._counts[0] @ figures[:, _ONCE] @ self._every)
+    def step_seconds(self, slowest: Floats, total: Floats, passes: int) -> Floats:
+        """Until the last microbatch is done, from what one takes on each row's slowest stage and on all of them."""
+        seconds: Floats = passes * self._stalls * slowest + (total - slowest) / self.interleaves
+        return seconds
+
+    def shares(self, cost_graph: CostGraph, terms: Bools) -> tuple[Floats, Floats]:
+        """[stage, row]: the least share of any of the terms' occurrences that a stage runs, and that it runs again."""
+        term, position, _, _ = cost_graph.occurrences[:, terms[cost_graph.occurrences[0]]]
+        by_block = np.zeros((len(terms), len(self._starts)))
+        np.add.at(by_block, (term, np.searchsorted(self._starts, position, "right") - 1), 1)
+        patterns = [each / each.sum() for each in {row.tobytes(): row for row in by_block[terms]}.values()]
+
+        def least(is_counted: Floats) -> Floats:
+            return self._by_stage(np.min([self._count(is_counted * each).sum(0) for each in patterns], 0).round(14))
+
+        return least(np.ones(self._cells.shape)), least(self._is_redone)
+
+    def stage_bytes(self, figures: Floats, passes: int) -> Floats:
+        """[stage, row]"""
+        every, saved, held = self._counts @ figures
+        sizes = every[:, _STATIC], saved[:, _SAVED], held[:, _HELD], figures[self.sent_kinds, _SEND_BUFFERS]
+        return self._by_stage(np.concatenate(sizes) @ self._under(passes)[1])
 
     def stretches(self, passes: int) -> Floats:
         """For each row, a step's time over that of one microbatch through every stage, if stages are equal."""
@@ -208,7 +222,7 @@ class PipelineTable:
         return barred, self._holding(Schedule(self.stages, 1, passes).when_full().microbatches)
 
     def _holding_of(self, passes: int) -> Floats:
-        """How often each sort of block has its parameters held, its tensors and its checkpoint; and each send its buffers."""
+        """How often each sort of block has its parameters, tensors and checkpoint held, and each send its buffers."""
         held = np.minimum(self._most_in_flight, passes) * self._training
         kept, checkpointed = self._count(held * ~self._is_redone), self._count(held * self._is_checkpointed)
         return np.vstack([self._every, kept, checkpointed, self._send_ends])

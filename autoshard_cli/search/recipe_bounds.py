@@ -1,7 +1,7 @@
 """Figures that a recipe's own are never below. The model is costed in parts, each of which many recipes share."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from autoshard_cli.search.drafts import Decided, Drafts, degrees_of
 from autoshard_cli.search.pipeline_table import FIGURES, PipelineTable, add_figures, checkpoints, figures_of
 from autoshard_cli.sharding.layout import Floats, Ints
 from autoshard_cli.sharding.matrices import distinct_rows
+from autoshard_cli.sharding.mesh import shares_out
 from autoshard_cli.sharding.recipe import RecipeLayouts, layout_of
 from autoshard_cli.sharding.site import Site, Stored, Use
 from autoshard_cli.sharding.storage import Storage
@@ -26,11 +27,21 @@ class Batch:
     def __init__(self, kinds: int, keys: int) -> None:
         self.figures = defaultdict[int, Floats](lambda: np.zeros((kinds, keys)))
         self.is_barred = np.zeros(keys, bool)
+        self._kinds = kinds
 
     def add(self, kind: int, costs: Costs) -> None:
         add_figures(self.figures, kind, costs)
         if Channel.BARRED in costs:
             self.is_barred |= np.asarray(costs[Channel.BARRED]) > 0
+
+    def joined(self, other: "Batch") -> "Batch":
+        if not len(self.is_barred):
+            return other
+        both = Batch(self._kinds, len(self.is_barred) + len(other.is_barred))
+        both.is_barred = np.append(self.is_barred, other.is_barred)
+        for figure in sorted({*self.figures, *other.figures}):
+            both.figures[figure] = np.hstack([self.figures[figure], other.figures[figure]])
+        return both
 
 
 Costing = Callable[[Sequence[int], Ints], Batch]
@@ -42,11 +53,9 @@ class Part:
 
     def __init__(self, kinds: Sequence[int], cost: Costing) -> None:
         self.kinds = np.array(kinds, np.int64)
-        self.is_barred = np.zeros(0, bool)
+        self.known = Batch(len(kinds), 0)
         self._cost = cost
         self._columns: dict[bytes, int] = {}
-        self._batches: list[Batch] = []
-        self._lines: dict[Hashable, Floats] = {}
 
     def columns(self, *keys: Ints) -> Ints:
         first, sort = distinct_rows(*keys)
@@ -54,25 +63,20 @@ class Part:
         known, names = len(columns), distinct.view(f"V{distinct[0].nbytes}").ravel().tolist()
         found = np.array([columns.setdefault(name, len(columns)) for name in names], np.int64)
         if len(columns) > known:
-            self._batches.append(self._cost(self.kinds.tolist(), distinct[found >= known].T))
-            self.is_barred = np.append(self.is_barred, self._batches[-1].is_barred)
+            self.known = self.known.joined(self._cost(self.kinds.tolist(), distinct[found >= known].T))
         return found.take(sort)
 
-    def lines(self, table: PipelineTable, columns: Ints) -> Floats:
-        """As `PipelineTable.lines`, for each of the columns."""
-        if len(self._lines.get(table.sorting, ())) < len(self._columns):
-            found = [table.lines(self.kinds, batch.figures, len(batch.is_barred)) for batch in self._batches]
-            self._lines[table.sorting] = np.concatenate(found) if len(found) > 1 else found[0]
-        return self._lines[table.sorting].take(columns, 0)
+    def lines(self, table: PipelineTable, columns: Ints) -> tuple[Floats, Ints]:
+        """`PipelineTable.lines` of the distinct columns, and which of those each is."""
+        distinct, which = np.unique(columns, return_inverse=True)
+        figures = {figure: each.take(distinct, 1) for figure, each in self.known.figures.items()}
+        return table.lines(self.kinds, figures, len(distinct)), which
 
     def figures(self, column: int) -> Floats:
         """[kind, figure]"""
         found = np.zeros((len(self.kinds), FIGURES))
-        for batch in self._batches:
-            if 0 <= column < len(batch.is_barred):
-                for figure, each in batch.figures.items():
-                    found[:, figure] = each[:, column]
-            column -= len(batch.is_barred)
+        for figure, each in self.known.figures.items():
+            found[:, figure] = each[:, column]
         return found
 
 
@@ -89,18 +93,21 @@ class RecipeBounds:
         self.has_experts = bool(kinds.experts)
         self._activations = Part(kinds.activations, self._cost_activations)
         self._experts = Part(kinds.experts, self._cost_activations)
-        self._arrivals = Part(kinds.arrivals, self._cost_activations)
         self._parameters = Part(kinds.parameters, self._cost_parameters)
         self._expert_parameters = Part(kinds.expert_parameters, self._cost_parameters)
-        self._ideals: dict[Hashable, Part] = {}
+        self._ideals: dict[tuple[int, ...], Part] = {}
+        self._in_stage: dict[tuple[int, ...], Part] = {}
 
     def number(self, storage: Storage) -> int:
         if storage not in self.storages:
             self.storages.append(storage)
         return self.storages.index(storage)
 
-    def known(self, drafts: Drafts, decided: Decided) -> list[Known]:
-        """What is still open is bounded by perfect sharing. A term that is in no part counts for nothing."""
+    def known(self, drafts: Drafts, decided: Decided, sent: Iterable[int]) -> list[Known]:
+        """What is still open is bounded by perfect sharing. A term that is in no part counts for nothing.
+
+        `sent` has the kinds that the drafts' stages may send.
+        """
         if self.context.pins:  # they override the recipe's placements
             return [self._ideal(drafts, tuple(range(len(self._kinds.terms))))]
         kinds, found, open_kinds = self._kinds, [], []
@@ -118,9 +125,9 @@ class RecipeBounds:
         else:
             open_kinds += kinds.activations
         if has_recipe and has_storage:
-            found += [self._other_parameters(drafts), self._between_layers(drafts)]
+            found += [self._other_parameters(drafts), self._whole_stage(drafts, sent)]
         else:
-            open_kinds += kinds.parameters + kinds.arrivals
+            open_kinds += kinds.parameters + kinds.across_replicas + kinds.checkpoints
         return [*found, self._ideal(drafts, tuple(open_kinds))] if open_kinds else found
 
     def _ideal(self, drafts: Drafts, kinds: tuple[int, ...]) -> Known:
@@ -133,10 +140,13 @@ class RecipeBounds:
         one = np.ones_like(dp)
         return Known(self._activations, self._activations.columns(one, tp, one, cp, one, one, sp, context, passes * dp))
 
-    def _between_layers(self, drafts: Drafts) -> Known:
+    def _whole_stage(self, drafts: Drafts, sent: Iterable[int]) -> Known:
+        """What depends on the other replicas, or on where the next stage is."""
         dp, tp, _, cp, _, _, sp, context, passes = drafts[:9]
-        one = np.ones_like(dp)
-        return Known(self._arrivals, self._arrivals.columns(dp, tp, one, cp, one, one, sp, context, passes))
+        one, known = np.ones_like(dp), self._kinds
+        kinds = tuple(sorted({*known.across_replicas, *known.checkpoints, *known.arrivals.intersection(sent)}))
+        part = self._in_stage.setdefault(kinds, Part(kinds, self._cost_activations))
+        return Known(part, part.columns(dp, tp, one, cp, one, one, sp, context, passes))
 
     def _among_experts(self, drafts: Drafts) -> Known:
         """In the fewest replicas that hold the grid. The plainest recipe stands for any on that grid."""
@@ -216,10 +226,12 @@ class _Kinds:
         self._cost_graph = cost_graph
         self.terms = [cost_graph.terms[term] for term in cost_graph.kinds]
         between_layers = set(cost_graph.term_keys[0][cost_graph.occurrences[0][checkpoints(cost_graph)]].tolist())
-        self.activations, self.experts = self._by_side(_is_activation)
+        activations, self.experts = self._by_side(_is_activation)
+        self.across_replicas = [kind for kind in activations if _joins_samples(self.terms[kind].subject)]
+        self.activations = [kind for kind in activations if kind not in self.across_replicas]
         self.parameters, self.expert_parameters = self._by_side(lambda term: isinstance(term.subject, Stored))
-        arrivals, _ = self._by_side(lambda term: isinstance(term.subject, Use) and len(term.scope) == 1)
-        self.arrivals = [kind for kind in arrivals if kind in between_layers]
+        self.arrivals = set(self._by_side(lambda term: isinstance(term.subject, Use) and len(term.scope) == 1)[0])
+        self.checkpoints = sorted(self.arrivals & between_layers)
 
     @cached_property
     def sequence_cuts_parameters(self) -> bool:
@@ -238,6 +250,11 @@ class _Kinds:
             if len(sides) == 1 and wanted(term):
                 found[sides.pop()].append(kind)
         return found
+
+
+def _joins_samples(subject: object) -> bool:
+    """As a loss or a batch normalisation does."""
+    return isinstance(subject, Site) and subject.batch is not None and not shares_out(subject, 1)
 
 
 def _is_activation(term: Term) -> bool:

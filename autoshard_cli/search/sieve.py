@@ -105,7 +105,7 @@ class Sieve:
         step = self._steps[depth]
         drafts, parents = step.divide(drafts)
         if len(parents):
-            known = self._bounds.known(drafts, step.decided)
+            known = self._known(drafts, step.decided)
             self._pools[depth + 1].add(drafts, np.maximum(bounds[parents], self._bound(drafts, known)))
         return []
 
@@ -165,19 +165,22 @@ class Sieve:
         first, sort = distinct_rows(*drafts[: len(Degrees._fields)])
         return np.array([self._space.admits(each) for each in drafts.take(first).degrees()], bool).take(sort)
 
+    def _known(self, drafts: Drafts, decided: Decided) -> list[Known]:
+        tables = filter(None, map(self._space.table, set(drafts.pp.tolist())))
+        return self._bounds.known(drafts, decided, {kind for table in tables for kind in table.sent_kinds.tolist()})
+
     def _bound(self, drafts: Drafts, known: list[Known]) -> Floats:
         found = np.full(len(drafts.pp), np.inf)
-        first, sort = distinct_rows(drafts.pp, drafts.passes)
-        order = np.argsort(sort, kind="stable")
-        for row, alike in zip(first.tolist(), np.split(order, np.bincount(sort).cumsum()[:-1]), strict=True):
-            table, passes = self._space.table(int(drafts.pp[row])), int(drafts.passes[row])
-            for start in range(0, len(alike) if table else 0, _SLICE):
-                assert table
-                rows = alike[start : start + _SLICE]
-                lines = reduce(np.add, (part.lines(table, columns[rows]) for part, columns in known))
-                found[rows] = self._best_row(table, passes, lines)
+        for stages, rows in _grouped(drafts.pp):
+            if table := self._space.table(stages):
+                parts = [part.lines(table, columns[rows]) for part, columns in known]
+                for passes, alike in _grouped(drafts.passes[rows]):
+                    for start in range(0, len(alike), _SLICE):
+                        some = alike[start : start + _SLICE]
+                        lines = reduce(np.add, (each.take(which[some], 0) for each, which in parts))
+                        found[rows[some]] = self._best_row(table, passes, lines)
         for part, columns in known:
-            found[part.is_barred[columns] > 0] = np.inf
+            found[part.known.is_barred[columns]] = np.inf
         return found
 
     def _best_row(self, table: PipelineTable, passes: int, lines: Floats) -> Floats:
@@ -190,7 +193,7 @@ class Sieve:
         return least
 
     def _sieved(self, drafts: Drafts, bounds: Floats) -> Iterator[Sieved]:
-        known = self._bounds.known(drafts, self._steps[-1].decided)
+        known = self._known(drafts, self._steps[-1].decided)
         columns = zip(bounds.tolist(), drafts.degrees(), *(field.tolist() for field in drafts[8:]), strict=True)
         for row, (bound, degrees, passes, number, shard_devices) in enumerate(columns):
             storage = self._bounds.storages[number]
@@ -214,6 +217,11 @@ def _has_groups(drafts: Drafts, tp: Ints | int) -> Bools:
     devices = drafts.shard_devices
     has_groups: Bools = (devices == 0) | ((devices % tp == 0) & (devices > tp))
     return has_groups
+
+
+def _grouped(values: Ints) -> Iterator[tuple[int, Ints]]:
+    """Each value, with the places that have it."""
+    return ((value, np.flatnonzero(values == value)) for value in sorted(set(values.tolist())))
 
 
 def _kept(drafts: Drafts, parents: Ints, is_kept: Bools) -> tuple[Drafts, Ints]:

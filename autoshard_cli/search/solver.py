@@ -12,6 +12,7 @@ from autoshard_cli.search.ordering import Bucket, Order, Scope, eliminate_in_ord
 from autoshard_cli.sharding.layout import Floats
 
 MOST_ENTRIES = 100_000_000  # in all the buckets that have over two neighbours
+_MANY = 256  # problems that are solved together
 _WIDEST = 12
 _BLOCK = 1 << 17  # entries added at once, to stay in cache
 _CALL = 2000  # a numpy call takes about as long as this many entries
@@ -41,16 +42,8 @@ def minimise(
     bound = sum(float(table) for table, scope in zip(pool, scopes_left, strict=True) if not scope)
 
     order = choose_order(scopes_left, domains)
-    work = _CALL * len(pool)
-    done: dict[object, Floats] = {}
-    for bucket in order.buckets:
-        key_of_inputs = (bucket.pattern, *[id(pool[number]) for number in bucket.numbers])
-        if (left := done.get(key_of_inputs)) is None:
-            left = done[key_of_inputs] = _eliminate(bucket, pool, domains)
-            work += _CALL * 4 + left.size * domains[bucket.variable]
-        pool.append(left)
-        if not bucket.neighbours:
-            bound += float(pool[-1])
+    settled, work = _eliminate_all(order, pool, domains)
+    bound, work = sum(map(float, settled), bound), work + _CALL * len(scopes)
 
     picks = [0] * len(domains)
     if bound > cutoff and not order.rest:
@@ -72,6 +65,36 @@ def minimise(
     return Answer(picks, bound, work + _CALL * 4 * len(order.buckets))
 
 
+def least_of_each(scopes: Sequence[Scope], tables: Sequence[Floats]) -> tuple[Floats, int]:
+    """Bounds on many problems of one shape, which the last axis of each table counts; and the work that they took.
+
+    They are exact, unless the graph is wide: the tables that are then left count at their own least entries.
+    """
+    pairs = [(s[:1], t.diagonal().T) if len(set(s)) < len(s) else (s, t) for s, t in zip(scopes, tables, strict=True)]
+    pool, sizes = [table for _, table in pairs], {v: n for s, t in pairs for v, n in zip(s, t.shape, strict=False)}
+    domains = [sizes.get(variable, 1) for variable in range(max(sizes) + 1)]
+    order = choose_order(tuple(scope for scope, _ in pairs), domains, MOST_ENTRIES // _MANY)
+    settled, work = _eliminate_all(order, pool, domains)
+    problems = pool[0].shape[-1]
+    rest = [pool[number].reshape(-1, problems).min(0) for _, number in order.rest]
+    return np.sum([*settled, *rest], axis=0), work
+
+
+def _eliminate_all(order: Order, pool: list[Floats], domains: Sequence[int]) -> tuple[list[Floats], int]:
+    """Each bucket's table joins the pool. Those that have no variable left are returned, with the work."""
+    settled, work = [], 0
+    done: dict[object, Floats] = {}
+    for bucket in order.buckets:
+        key_of_inputs = (bucket.pattern, *[id(pool[number]) for number in bucket.numbers])
+        if (left := done.get(key_of_inputs)) is None:
+            left = done[key_of_inputs] = _eliminate(bucket, pool, domains)
+            work += _CALL * 4 + left.size * domains[bucket.variable]
+        pool.append(left)
+        if not bucket.neighbours:
+            settled.append(left)
+    return settled, work
+
+
 def _first_least(costs: list[float]) -> int:
     """Candidates are in order of preference, so rounding must not decide a tie."""
     enough = min(costs) * (1 + 1e-13)
@@ -83,7 +106,7 @@ def free_scopes(scopes: tuple[Scope, ...], fixed: tuple[bool, ...]) -> tuple[Sco
     return tuple(tuple(dict.fromkeys(variable for variable in scope if not fixed[variable])) for scope in scopes)
 
 
-def choose_order(scopes: tuple[Scope, ...], domains: Sequence[int]) -> Order:
+def choose_order(scopes: tuple[Scope, ...], domains: Sequence[int], most: int = MOST_ENTRIES) -> Order:
     """A complete order if its predicted work is bearable, else one that stops at the graph's wide core."""
     narrow = _order(scopes, 2, ())
     if not narrow.rest:
@@ -92,7 +115,7 @@ def choose_order(scopes: tuple[Scope, ...], domains: Sequence[int]) -> Order:
     wide = [bucket for bucket in complete.buckets if len(bucket.neighbours) > 2]
     sizes = [prod(domains[each] for each in bucket.neighbours) for bucket in wide]
     entries = sum(size * domains[bucket.variable] for size, bucket in zip(sizes, wide, strict=True))
-    return narrow if complete.rest or entries > MOST_ENTRIES or sum(sizes) > MOST_ENTRIES // 32 else complete
+    return narrow if complete.rest or entries > most or sum(sizes) > most // 32 else complete
 
 
 @lru_cache(maxsize=256)
@@ -103,9 +126,12 @@ def _order(scopes: tuple[Scope, ...], width: int, domains: tuple[int, ...]) -> O
 def _eliminate(bucket: Bucket, pool: Sequence[Floats], domains: Sequence[int]) -> Floats:
     parts: list[Floats] = []
     for number, (transposition, spread, joins) in zip(bucket.numbers, _alignments(bucket.pattern), strict=True):
-        table = pool[number].transpose(transposition)[spread]
+        table = pool[number].transpose(*transposition, *range(len(transposition), pool[number].ndim))[spread]
         parts.append(parts.pop() + table if joins else table)
-    block = max(1, _BLOCK // prod([domains[each] for each in bucket.neighbours]))
+    block = max(
+        1,
+        _BLOCK // prod([domains[each] for each in bucket.neighbours] + [*parts[0].shape[len(bucket.neighbours) + 1 :]]),
+    )
     if block >= len(parts[0]):
         least: Floats = np.minimum.reduce(reduce(np.add, parts))
         return least

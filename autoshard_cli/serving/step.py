@@ -63,7 +63,8 @@ class StepTime:
 
     def _price(self, matrix: Matrix, axes: int, copies: int = 1) -> Price:
         price = self._links.price(matrix, np.array([axes]), copies)
-        return price._replace(latency=price.latency * self.engine.latency_share)
+        share = self.engine.latency_share
+        return price._replace(table=price.table * np.array([[share], [np.sqrt(share)], [1]]))
 
     def _part(self, work: StageWork, part: PartWork, step: EngineStep, tokens: Floats) -> Floats:
         kernels = self.kernels

@@ -10,8 +10,8 @@ import numpy as np
 
 from autoshard_cli.factoring import divisors, primes
 from autoshard_cli.ops.rule import Cut, Rule
-from autoshard_cli.sharding.layout import Floats, Ints, Matrix, parent_axes
-from autoshard_cli.sharding.matrices import Matrices, by_row, matrices_of
+from autoshard_cli.sharding.layout import Bools, Floats, Ints, Matrix, parent_axes
+from autoshard_cli.sharding.matrices import Matrices, matrices_of
 from autoshard_cli.sharding.moves import Rows
 from autoshard_cli.sharding.placement import REPEAT, Finish, Placement, in_fixed_order, port_roles
 from autoshard_cli.sharding.site import Site
@@ -103,13 +103,13 @@ class Candidates:
     @cached_property
     def local_sizes(self) -> Floats:
         """[factor, candidate]"""
-        sizes: Floats = by_row(self.site.sizes, self.passes) / self.cuts
+        sizes: Floats = self.site.sizes_under(self.passes) / self.cuts
         return sizes
 
     @cached_property
     def whole_bytes(self) -> Floats:
         """[port, candidate or all]: of each tensor in one microbatch."""
-        return by_row(self.site.port_bytes, self.passes)
+        return self.site.bytes_under(self.passes)
 
     @cached_property
     def slice_bytes(self) -> Floats:
@@ -161,14 +161,26 @@ def on_mesh(site: Site, passes: int, matrix: Matrix, choices: tuple[tuple[int, .
     """Every valid way to give each axis to one of its `choices` of factor."""
     factors, masks = _assignments(choices, len(site.rule.factors))
     matrices = matrices_of(matrix)
-    valid = is_valid(site.rule, site.sizes(passes), matrices.sizes(masks), masks)
+    (valid,) = is_valid(site.rule, site.sizes(passes), matrices.sizes(masks), masks).nonzero()
     return Placements(matrices, factors.take(valid, 0), masks.take(valid, 0), _finish(site))
+
+
+def on_meshes(
+    site: Site, passes: Ints, matrices: Matrices, choices: tuple[tuple[int, ...], ...]
+) -> tuple[Placements, Bools]:
+    """The same for many meshes: each way that suits any, on all of them; and [way, mesh], whether it is valid there."""
+    factors, masks = _assignments(choices, len(site.rule.factors))
+    sizes = site.sizes_under(passes).T.round().astype(np.int64)
+    valid = is_valid(site.rule, sizes, matrices.sizes(masks[..., None]).swapaxes(1, 2), masks[:, None])
+    ways = np.flatnonzero(valid.any(1))
+    factors, masks = (each[ways].repeat(len(passes), 0) for each in (factors, masks))
+    return Placements(matrices.tiled(len(ways)), factors, masks, _finish(site)), valid[ways]
 
 
 def first_valid(site: Site, passes: int | Ints, matrices: Matrices, choices: Ints) -> Placements:
     """One placement for each row. Each axis takes the first of its `choices`, [axis, choice, row], that it divides."""
     rule, rows = site.rule, choices.shape[2]
-    sizes = by_row(site.sizes, passes).T.astype(np.int64)
+    sizes = site.sizes_under(passes).T.round().astype(np.int64)
     factors, masks = np.full((len(choices), rows), REPEAT), np.zeros((len(rule.factors), rows), np.int64)
     every_factor = np.arange(len(rule.factors))[:, None]
     for axis, of_axis in enumerate(choices):
@@ -177,7 +189,7 @@ def first_valid(site: Site, passes: int | Ints, matrices: Matrices, choices: Int
             if wanted.max() > REPEAT:
                 tried = masks | (wanted == every_factor) << axis
                 valid = is_valid(rule, sizes, matrices.sizes(tried).T, tried.T)
-                factors[axis, valid] = np.maximum(factors[axis], wanted)[valid]
+                factors[axis] = np.where(valid & (wanted > REPEAT), wanted, factors[axis])
                 masks |= (factors[axis] == every_factor) << axis
     return Placements(matrices, factors.T, masks.T, _finish(site))
 
@@ -200,23 +212,23 @@ def _assignments(choices: tuple[tuple[int, ...], ...], count: int) -> tuple[Ints
     return factors, _factor_masks(factors, count)
 
 
-def is_valid(rule: Rule, sizes: Sequence[int] | Ints, cuts: Ints, masks: Ints) -> Ints:
-    """The rows whose cuts divide their factors and leave every slice contiguous."""
+def is_valid(rule: Rule, sizes: Sequence[int] | Ints, cuts: Ints, masks: Ints) -> Bools:
+    """Whether the cuts divide their factors and leave every slice contiguous. Factors are the last axis of each."""
     sizes = np.asarray(sizes, np.int64)
-    valid = ~(sizes % cuts).any(1)
+    valid = np.asarray(~(sizes % cuts).any(-1))
     for index, factor in enumerate(rule.factors):
         if factor.least > 1:
-            valid &= (cuts[:, index] == 1) | (sizes[..., index] >= factor.least * cuts[:, index])
+            valid &= (cuts[..., index] == 1) | (sizes[..., index] >= factor.least * cuts[..., index])
     for major, minor in rule.nested_factors:
-        lowest = masks[:, minor] & -masks[:, minor]
-        valid &= (lowest == 0) | ((cuts[:, major] == sizes[..., major]) & (masks[:, major] < lowest))
-    return np.nonzero(valid)[0]
+        lowest = masks[..., minor] & -masks[..., minor]
+        valid &= (lowest == 0) | ((cuts[..., major] == sizes[..., major]) & (masks[..., major] < lowest))
+    return valid
 
 
 def is_valid_cut(rule: Rule, cuts: Sequence[int]) -> bool:
     """The same for one cut of each factor, in MindSpore's order."""
     row = np.array([cuts], np.int64)
-    return bool(len(is_valid(rule, [factor.size for factor in rule.factors], row, _in_order(row))))
+    return bool(is_valid(rule, [factor.size for factor in rule.factors], row, _in_order(row))[0])
 
 
 def _in_order(cuts: Ints) -> Ints:
@@ -244,7 +256,7 @@ def fixed_order(
         counts = divisors(np.gcd(size, devices).item()) if index in factors else (1,)
         rows = [(*row, count) for row in rows for count in counts if devices % (prod(row) * count) == 0]
     cuts = np.array(rows, np.int64).reshape(len(rows), len(sizes))
-    for row in is_valid(rule, sizes, cuts, _in_order(cuts)):
+    for row in np.flatnonzero(is_valid(rule, sizes, cuts, _in_order(cuts))):
         yield in_fixed_order(rule, rows[row], devices, repeat_left)
 
 

@@ -1,53 +1,78 @@
 """Arrays whose rows each have a device matrix of their own, so that many recipes are costed in one call."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
+from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from autoshard_cli.sharding.layout import Floats, Ints, Matrix
+from autoshard_cli.sharding.layout import Ints, Matrix
+
+Answer = TypeVar("Answer")
+
+
+class MatrixList:
+    """Device matrices with equally many axes. Each set of axes of each is a *group*, and has a number."""
+
+    def __init__(self, matrices: Sequence[Matrix]) -> None:
+        """Axes of one device are added to the shorter ones, on the right."""
+        self.axes = max(map(len, matrices))
+        self.matrices = [(*matrix, *(1,) * (self.axes - len(matrix))) for matrix in matrices]
+        sizes = np.ones((len(matrices), 1), np.int64)
+        for extents in np.array(self.matrices, np.int64).T:
+            sizes = np.concatenate([sizes, sizes * extents[:, None]], axis=1)
+        self.sizes: Ints = sizes.ravel()  # of each group
+
+    def group(self, number: int) -> tuple[Matrix, int]:
+        """Its matrix and its mask."""
+        place, mask = divmod(number, 1 << self.axes)
+        return self.matrices[place], mask
 
 
 class Matrices:
     """The device matrix of each row; usually one serves all. In an array of masks, the last axis is the row."""
 
-    def __init__(self, distinct: Sequence[Matrix], numbers: Ints | None = None) -> None:
-        """`numbers` says which matrix each row has. Axes of one device are added to the shorter ones, on the right."""
-        self.axes = max(map(len, distinct))
-        self.distinct = [(*matrix, *(1,) * (self.axes - len(matrix))) for matrix in distinct]
-        self.everything = (1 << self.axes) - 1
-        self.numbers = numbers
-        self._starts = None if numbers is None else numbers << self.axes
+    def __init__(self, listed: MatrixList, places: Ints | None = None) -> None:
+        """`places` says which of the list each row has."""
+        self.listed, self._places = listed, places
+        self.everything = (1 << listed.axes) - 1
+        self._starts = None if places is None else places << listed.axes
+        self.devices: int | Ints = int(listed.sizes[-1]) if places is None else self.sizes(np.array(self.everything))
 
     @property
     def only(self) -> Matrix:
-        (matrix,) = self.distinct
+        (matrix,) = self.listed.matrices
         return matrix
 
     def groups(self, masks: Ints) -> Ints:
-        """A number for each set of axes of each matrix: the matrix's number, followed by the mask's bits."""
         return masks if self._starts is None else masks + self._starts
 
     def sizes(self, masks: Ints) -> Ints:
         """The devices along those axes."""
-        return self._sizes.take(self.groups(masks))
+        return self.listed.sizes.take(self.groups(masks))
 
-    @cached_property
-    def devices(self) -> int | Ints:
-        return int(self._sizes[-1]) if self.numbers is None else self.sizes(np.array(self.everything))
+    def tiled(self, times: int) -> "Matrices":
+        return self if self._places is None else Matrices(self.listed, np.tile(self._places, times))
 
-    @cached_property
-    def _sizes(self) -> Ints:
-        sizes = np.ones((len(self.distinct), 1), np.int64)
-        for extents in np.array(self.distinct, np.int64).T:
-            sizes = np.concatenate([sizes, sizes * extents[:, None]], axis=1)
-        return sizes.ravel()
+
+def while_alive(function: Callable[..., Answer]) -> Callable[..., Answer]:
+    """A cache whose answers go with their first argument. Those about many matrices are large, and soon useless."""
+    known: WeakKeyDictionary[object, dict[object, Answer]] = WeakKeyDictionary()
+
+    def ask(subject: object, *details: Hashable) -> Answer:
+        if (answers := known.get(subject)) is None:
+            answers = known[subject] = {}
+        if details not in answers:
+            answers[details] = function(subject, *details)
+        return answers[details]
+
+    return ask
 
 
 @lru_cache(maxsize=1 << 14)
 def matrices_of(matrix: Matrix) -> Matrices:
-    return Matrices([matrix])
+    return Matrices(MatrixList([matrix]))
 
 
 def distinct_rows(*columns: Ints) -> tuple[Ints, Ints]:
@@ -60,11 +85,3 @@ def distinct_rows(*columns: Ints) -> tuple[Ints, Ints]:
         key, keys = key * values + column, keys * values
     _, first, sort = np.unique(key, return_index=True, return_inverse=True)
     return first, sort
-
-
-def by_row(measure: Callable[[int], Any], counts: int | Ints) -> Floats:
-    """With a last axis for the rows. A single count serves them all."""
-    if isinstance(counts, int):
-        return np.array(measure(counts), float)[..., None]
-    distinct, which = np.unique(counts, return_inverse=True)
-    return np.moveaxis(np.array([measure(each) for each in distinct.tolist()], float), 0, -1).take(which, -1)

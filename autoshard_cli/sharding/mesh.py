@@ -1,15 +1,18 @@
 """A logical mesh, and the candidates that it offers each operator."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from autoshard_cli.factoring import divisors
 from autoshard_cli.ops.rule import Cut
-from autoshard_cli.sharding.candidates import Candidates, cuttable, on_mesh
-from autoshard_cli.sharding.layout import Matrix
+from autoshard_cli.sharding.candidates import Candidates, cuttable, on_mesh, on_meshes
+from autoshard_cli.sharding.layout import Floats, Ints, Matrix
+from autoshard_cli.sharding.matrices import Matrices, MatrixList
 from autoshard_cli.sharding.placement import REPEAT
 from autoshard_cli.sharding.site import Site
 
@@ -55,6 +58,52 @@ class Mesh(NamedTuple):
         return 1, self
 
 
+class Meshes:
+    """Meshes whose axes have the same roles, each with its own count of microbatches.
+
+    An operator is offered the same placements on all of them, and each is barred where it is not valid.
+    """
+
+    def __init__(self, meshes: Sequence[Mesh], passes: Ints) -> None:
+        places = {matrix: place for place, matrix in enumerate(dict.fromkeys(mesh.matrix for mesh in meshes))}
+        self.matrices = Matrices(MatrixList(list(places)), np.array([places[mesh.matrix] for mesh in meshes]))
+        self.passes, self._roles = passes, meshes[0].roles
+        self._offered: dict[Site, tuple[Candidates, Floats]] = {}
+
+    def candidates(self, site: Site) -> Candidates:
+        """Each placement on every mesh, and then the next."""
+        return self._offer(site)[0]
+
+    def barred(self, site: Site) -> Floats:
+        """[placement, mesh]: 0, or infinite."""
+        return self._offer(site)[1]
+
+    def roles(self, site: Site, port: int) -> Ints:
+        """[placement, axis], of one tensor."""
+        candidates = self.candidates(site)
+        return candidates.roles(candidates.families[0], port)[:: len(self.passes)]
+
+    def _offer(self, site: Site) -> tuple[Candidates, Floats]:
+        if site not in self._offered:
+            choices = tuple([_choices(site, role) for role in self._roles])
+            family, is_valid = on_meshes(site, self.passes, self.matrices, choices)
+            if not is_valid.any(0).all():
+                is_short = ~is_valid.any(0)
+                family, is_valid = on_meshes(site, self.passes, self.matrices, _or_repeating(choices))
+                does_its_job = np.all(
+                    [np.isin(each, own) for each, own in zip(family.factors.T, choices, strict=True)], 0
+                )
+                is_valid &= is_short | does_its_job.reshape(is_valid.shape)
+            passes = np.tile(self.passes, len(is_valid))
+            self._offered[site] = Candidates(site, passes, [family]), np.where(is_valid, 0.0, np.inf)
+        return self._offered[site]
+
+
+def _or_repeating(choices: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...], ...]:
+    """Where no placement lets every axis do its job, any may repeat the work instead."""
+    return tuple(tuple(dict.fromkeys((*each, REPEAT))) for each in choices)
+
+
 @lru_cache(maxsize=1 << 14)
 def _candidates(mesh: Mesh, site: Site, passes: int) -> Candidates:
     choices = tuple([_choices(site, role) for role in mesh.roles])
@@ -63,8 +112,7 @@ def _candidates(mesh: Mesh, site: Site, passes: int) -> Candidates:
         return _candidates(inner, site, passes * replicas).replicated(replicas)
     family = on_mesh(site, passes, mesh.matrix, choices)
     if not len(family.factors):
-        # An axis that cannot do its job here repeats the work instead.
-        family = on_mesh(site, passes, mesh.matrix, tuple(tuple(dict.fromkeys((*each, REPEAT))) for each in choices))
+        family = on_mesh(site, passes, mesh.matrix, _or_repeating(choices))
     return Candidates(site, passes, [family])
 
 

@@ -117,6 +117,17 @@ def moves_in_pairs(sources: Ints, targets: Ints, all_to_all: bool) -> Moves:
     return _plan_pairs(sources.astype(np.int8).tobytes(), targets.astype(np.int8).tobytes(), len(sources), all_to_all)
 
 
+def moves_on_meshes(sources: Ints, targets: Ints, all_to_all: bool) -> Moves:
+    """Between all pairs of two sets of roles. The masks have one more axis, so that they meet each of many matrices."""
+    sides = [(each.astype(np.int8).tobytes(), len(each)) for each in (sources, targets)]
+    return _with_axis(_plan(*sides[0], *sides[1], all_to_all))
+
+
+@lru_cache(maxsize=2048)
+def _with_axis(moves: Moves) -> Moves:
+    return Moves(Phases(*(getattr(moves.phases, each.name)[:, None] for each in fields(Phases))), moves.index)
+
+
 @lru_cache(maxsize=64)
 def _plan_pairs(source_roles: bytes, target_roles: bytes, rows: int, all_to_all: bool) -> Moves:
     sources, targets = (np.frombuffer(each, np.int8).reshape(rows, -1) for each in (source_roles, target_roles))

@@ -13,7 +13,7 @@ from autoshard_cli.ops.rule import Role
 from autoshard_cli.plan.options import ContextMethod, Recipe
 from autoshard_cli.sharding.candidates import Candidates, cuttable, first_valid, on_mesh
 from autoshard_cli.sharding.layout import Ints, Matrix
-from autoshard_cli.sharding.matrices import Matrices
+from autoshard_cli.sharding.matrices import Matrices, MatrixList
 from autoshard_cli.sharding.mesh import shares_out
 from autoshard_cli.sharding.placement import REPEAT
 from autoshard_cli.sharding.site import Site
@@ -109,9 +109,9 @@ class RecipeLayouts:
 
     def __init__(self, distinct: Sequence[RecipeLayout], numbers: Ints, passes: Ints) -> None:
         """`numbers` says which layout each row has."""
-        self._matrices, self._passes = Matrices([layout.matrix for layout in distinct], numbers), passes
+        self._matrices, self._passes = Matrices(MatrixList([layout.matrix for layout in distinct]), numbers), passes
         jobs: dict[AxisJob | None, int] = {None: 0}  # of the axes that a shorter layout lacks
-        table = np.zeros((len(distinct), self._matrices.axes), np.int64)
+        table = np.zeros((len(distinct), self._matrices.listed.axes), np.int64)
         for row, layout in zip(table, distinct, strict=True):
             row[: len(layout.axes)] = [jobs.setdefault(job, len(jobs)) for job in _jobs(layout)]
         self._jobs, self._job_of = list(jobs), table.T.take(numbers, 1)

@@ -1,5 +1,6 @@
 """Operators, edges and parameters as the cost models see them: without names, so that equal ones share a table."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import prod
@@ -11,7 +12,7 @@ from autoshard_cli.graph.model import Strategy
 from autoshard_cli.ops.dtypes import WIDTHS
 from autoshard_cli.ops.registry import Family
 from autoshard_cli.ops.rule import Dims, Rule
-from autoshard_cli.sharding.layout import Ints
+from autoshard_cli.sharding.layout import Bools, Floats, Ints
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +55,22 @@ class Site:
 
     def port_bytes(self, passes: int) -> tuple[int, ...]:
         return _scaled(self, passes)[1]
+
+    def sizes_under(self, passes: int | Ints) -> Floats:
+        """`sizes`, with a last axis for the counts of microbatches."""
+        return self._under(passes, self.sizes, np.arange(len(self.rule.factors)) == self.batch)
+
+    def bytes_under(self, passes: int | Ints) -> Floats:
+        """`port_bytes`, likewise."""
+        return self._under(passes, self.port_bytes, self.batch is not None and self.incidence[self.batch] > 0)
+
+    def _under(self, passes: int | Ints, figures: Callable[[int], Sequence[int]], has_batch: Bools | bool) -> Floats:
+        if isinstance(passes, int) or self.batch is None:
+            return np.array(figures(passes if isinstance(passes, int) else 1), float)[:, None]
+        batch = self.rule.factors[self.batch].size
+        parts = np.where(np.asarray(has_batch)[:, None], batch / np.maximum(1, batch // passes), 1)
+        found: Floats = np.array(figures(1), float)[:, None] / parts
+        return found
 
     def elements(self, dims: Dims, passes: int) -> int:
         sizes = self.sizes(passes)

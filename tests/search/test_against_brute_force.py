@@ -14,10 +14,10 @@ from autoshard_cli.planner.request import Request, workload_of
 from autoshard_cli.planner.schedules import Schedules
 from autoshard_cli.planner.setup import Setup
 from autoshard_cli.readers.topology_file import read_topology
-from autoshard_cli.search import problem
+from autoshard_cli.search import joint, problem
 from autoshard_cli.search.agenda import BUDGET, Agenda
 from autoshard_cli.search.branch import Goal
-from autoshard_cli.search.joint import JointSearch, MeshTask, ReplicaTask
+from autoshard_cli.search.joint import JointSearch, MeshTask, UnboundedMesh
 from autoshard_cli.search.least_memory import smallest
 from autoshard_cli.search.pipeline import whole
 from autoshard_cli.search.recompute import Amount
@@ -72,7 +72,7 @@ def every_scheduled_outcome(setup, schedules):
 
 @pytest.mark.parametrize(("widths", "batch"), [([12288, 768, 12288], 4), ([768, 3072, 768], 24576)])
 def test_pipelines_microbatches_and_recomputation_with_every_bound_on_the_way(widths, batch, monkeypatch):
-    """On meshes with a data axis, which are the ones that replicas bound."""
+    """On meshes with a data axis, which are the ones that are bounded together."""
     products = op("a", "MatMul", "x", "w0"), op("b", "MatMul", "a", "w1")
     graph = load(document({"x": [batch, widths[0]]}, {"w0": widths[:2], "w1": widths[1:]}, *products, loss="b"))
     request = Request.of(workload_of(graph, read_topology(None, 4), Options()), "any")
@@ -89,6 +89,7 @@ def test_pipelines_microbatches_and_recomputation_with_every_bound_on_the_way(wi
     everything = list(chain(*outcomes.values()))
     assert {schedule.stages for schedule, _ in outcomes} == {1, 2}
 
+    monkeypatch.setattr(joint, "_FEW", 0)
     queued, add = [], Agenda.add
     monkeypatch.setattr(Agenda, "add", lambda self, *entry: (queued.append(entry[1:]), add(self, *entry)))
     least, roomy = min(each.memory for each in everything), min(everything, key=lambda each: each.seconds).memory
@@ -98,9 +99,9 @@ def test_pipelines_microbatches_and_recomputation_with_every_bound_on_the_way(wi
         bound = JointSearch(setup.timed, schedules, goal).run(BUDGET)
         best = min(each.seconds for each in everything if each.memory <= goal.limit)
         assert (goal.best.outcome.seconds, bound) == pytest.approx((best, best), rel=1e-9)
-        by_replica = [(bound, task) for bound, task in queued if isinstance(task, ReplicaTask | MeshTask)]
-        assert by_replica
-        for bound, (schedule, mesh, *_) in by_replica:
+        of_meshes = [(bound, task) for bound, task in queued if isinstance(task, UnboundedMesh | MeshTask)]
+        assert of_meshes
+        for bound, (schedule, mesh, *_) in of_meshes:
             assert all(
                 bound <= each.seconds * (1 + 1e-9) for each in outcomes[schedule, mesh] if goal.limit >= each.memory
             )
