@@ -12,8 +12,8 @@ from autoshard_cli.frameworks.registry import NAMES, framework
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.graph.structure import structure_of
 from autoshard_cli.plan.options import Options
-from autoshard_cli.planner.framework_search import FrameworkSearch
-from autoshard_cli.planner.request import Request, workload_of
+from autoshard_cli.planner.attempts import Attempt
+from autoshard_cli.planner.request import workload_of
 from autoshard_cli.readers.topology_file import read_topology
 
 Resize = Callable[[Mapping[str, int], int], Graph]
@@ -103,12 +103,9 @@ def _first_that_fits(job: Job, remedies: Iterable[Remedy], resize: Resize | None
 
 def _best(graph: Graph, topology: Topology, options: Options) -> str | None:
     """Among plans that can be launched: `auto` does not fall back on `any` here."""
-    workload, found = workload_of(graph, topology, options), []
-    candidates = [name for name in NAMES if framework(name).is_made_for(topology.device)]
-    for name in candidates if options.target == "auto" else [options.target]:
-        with suppress(InputError, NoPlanFitsError):
-            if best := FrameworkSearch(Request.of(workload, name)).best_that_fits():
-                found.append((best.outcome, name))
+    workload = workload_of(graph, topology, options)
+    attempts = (Attempt(workload, name) for name in (NAMES if options.target == "auto" else [options.target]))
+    found = [(best.outcome, each.name) for each in attempts if (best := each.quick_solution)]
     if not found:
         return None
     outcome, name = min(found, key=lambda each: each[0].seconds)

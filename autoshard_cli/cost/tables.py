@@ -9,21 +9,18 @@ import numpy as np
 from autoshard_cli.cost.channels import Channel, Costs
 from autoshard_cli.cost.model import CostModel, Edge, Replicas
 from autoshard_cli.sharding.candidates import Candidates
-from autoshard_cli.sharding.layout import Floats, Ints, Matrix
-from autoshard_cli.sharding.matrices import Matrices, matrices_of
+from autoshard_cli.sharding.layout import Floats, Ints
+from autoshard_cli.sharding.matrices import Matrices
 from autoshard_cli.sharding.moves import (
-    Moves,
-    Rows,
-    moves_between,
+    moves_among,
     moves_in_pairs,
     moves_on_meshes,
-    moves_through_whole,
-    refine_alike,
 )
 from autoshard_cli.sharding.site import Site, Stored, Use
 from autoshard_cli.sharding.storage import Storage
 
 _CACHED = 8192
+_PAIR_WORK = 10_000  # for the moves between two families of placements
 _QUESTION_WORK = 100_000  # asking the models takes about as long as eliminating this many table entries
 
 
@@ -101,32 +98,10 @@ class Tabulator:
     def _edge(self, use: Use, source: Candidates, target: Candidates) -> Table:
         if source.replica and target.replica and use.batched:
             return self.edge(use, source.replica, target.replica)
-        parts: list[tuple[Costs, int]] = []
-        blocks: list[list[Ints]] = []
-        entries, size = 0, target.whole_bytes[use.target_port]
-
-        def costed(matrix: Matrix, moves: Moves) -> Ints:
-            """The entry of each pair."""
-            nonlocal entries
-            edge, first = Edge(use, matrices_of(matrix), moves, size), entries
-            parts.append(self._ask(lambda model: model.edge(edge), len(moves.phases.cut)))
-            entries += len(moves.phases.cut)
-            self.work += 10 * moves.index.size
-            return moves.index + first if first else moves.index
-
-        for sources in source.layouts(use.source_port):
-            blocks.append([])
-            through_whole = None
-            for targets in target.layouts(use.target_port):
-                if refine_alike(sources, targets):
-                    blocks[-1].append(costed(*moves_between(sources, targets, self._all_to_all)))
-                else:
-                    if through_whole is None:
-                        through_whole = costed(*moves_through_whole(sources, self._all_to_all))
-                    blocks[-1].append(through_whole.take(_is_cut(targets), 1))
-        return _table(
-            parts, blocks[0][0] if len(blocks) == len(blocks[0]) == 1 else np.vstack(list(map(np.hstack, blocks)))
-        )
+        layouts = tuple(source.layouts(use.source_port)), tuple(target.layouts(use.target_port))
+        edge = Edge(use, *moves_among(*layouts, self._all_to_all), target.whole_bytes[use.target_port])
+        self.work += 10 * edge.moves.index.size + _PAIR_WORK * (len(layouts[0]) * len(layouts[1]) - 1)
+        return _table([self._ask(lambda model: model.edge(edge), len(edge.moves.phases.cut))], edge.moves.index)
 
     def _each_storage(self, stored: Stored, storages: tuple[Storage, ...], user: Candidates) -> Table:
         parts = []
@@ -147,11 +122,6 @@ class Tabulator:
         for model in self._models:
             costs.update(question(model))
         return costs
-
-
-@lru_cache(_CACHED)
-def _is_cut(rows: Rows) -> Ints:
-    return np.where(((rows.array() >= 0) & (np.array(rows.matrix) > 1)).any(1), 1, 0)
 
 
 @cache

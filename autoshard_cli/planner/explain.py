@@ -24,11 +24,12 @@ from autoshard_cli.planner.request import Request
 from autoshard_cli.planner.restore import restore
 from autoshard_cli.planner.setup import Setup
 from autoshard_cli.search.branch import Branch, Goal
-from autoshard_cli.search.joint import JointSearch, ScheduleChoice
+from autoshard_cli.search.joint import JointSearch
 from autoshard_cli.search.pipeline_table import Pipeline
 from autoshard_cli.search.problem import Ban
 from autoshard_cli.search.recompute import Amount
 from autoshard_cli.search.solution import Solution
+from autoshard_cli.search.tasks import ScheduleChoice
 from autoshard_cli.search.trace import Elimination, eliminations
 from autoshard_cli.sharding.layout import Floats
 from autoshard_cli.sharding.mesh import AxisUse, Mesh, Space

@@ -63,10 +63,6 @@ class FrameworkSearch:
     def result(self) -> Result:
         return self._over_recipes() if self.request.by_recipe else self._over_layouts()
 
-    def best_that_fits(self) -> Solution | None:
-        """Where recipes are searched, this spares the search for the least memory that an error would name."""
-        return None if self.lacks_a_recipe() else self.result.best
-
     def lacks_a_recipe(self) -> bool:
         """Only recipes are searched, and none fits."""
         return self.request.by_recipe and not self._fastest_recipe
@@ -152,10 +148,16 @@ class FrameworkSearch:
         if request.options.recipe:
             context = self.recipes.contexts(request.options.recipe)[0]
             request.framework.require(request.workload, asked.model_copy(update={"context": context}))
-        elif request.by_recipe and not self._has_recipe():
-            cause = f"no recipe of {request.framework.title} divides the model over {request.devices} devices"
+        elif request.by_recipe and not (self._has_recipe() and self._is_scheduled_by_hand()):
+            what = f"the model and its batch of {self.recipes.structure.batch.size}"
+            cause = f"no recipe of {request.framework.title} divides {what} over {request.devices} devices"
             return InputError(cause, "Give a batch that the device count divides.")
         return self.schedules.refusal()
+
+    def _is_scheduled_by_hand(self) -> bool:
+        options = self.request.options
+        given = options.pipeline, options.interleave, options.microbatch, options.settings.grad_accumulation_step
+        return any(isinstance(each, int) for each in given)
 
     def _has_recipe(self) -> bool:
         space = AdmittedRecipes(self.recipes, self.schedules)

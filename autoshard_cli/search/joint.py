@@ -5,93 +5,24 @@ may beat the best plan. Each stage's method says what its bound is, and why it h
 """
 
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import numpy as np
 
 from autoshard_cli.cost.channels import ONCE, PASS, Channel
-from autoshard_cli.schedule.one_f_one_b import stretch
 from autoshard_cli.search.agenda import Agenda, Effort, Progress
 from autoshard_cli.search.branch import Branch, Goal
 from autoshard_cli.search.context import SearchContext
-from autoshard_cli.search.mean_stage import MeanStage, MeanStages
-from autoshard_cli.search.mesh_bounds import MeshBounds
-from autoshard_cli.search.pipeline_table import Pipeline, PipelineTable, figures_of, table_of
+from autoshard_cli.search.pipeline_table import PipelineTable, figures_of, table_of
 from autoshard_cli.search.pricing import Priced, Pricing
-from autoshard_cli.search.problem import Ban, Problem
 from autoshard_cli.search.repair import repair
+from autoshard_cli.search.screening import Screening
 from autoshard_cli.search.solution import Chosen, Solution
+from autoshard_cli.search.tasks import Cuts, MeshTask, PlanTask, ScheduleChoice, Task, UnboundedMesh
 from autoshard_cli.sharding.layout import Floats
-from autoshard_cli.sharding.mesh import AxisUse, Mesh, Space
-from autoshard_cli.sharding.storage import Storage
+from autoshard_cli.sharding.mesh import Space
 
 _ROUNDING = 1 + 1e-9
-_BATCHES = {Effort.WEIGHING: 1024, Effort.BOUNDING: 256}
-_FEW = 3  # meshes, which are as quickly solved one by one
-_SHARING_WORK = 400_000
-
-
-@dataclass(frozen=True, eq=False)
-class ScheduleChoice:
-    """A number of stages and of microbatches, and what may be chosen under them."""
-
-    stages: int
-    passes: int
-    most_interleave: int
-    spaces: Sequence[Space | Chosen]
-    pipelines: Callable[[], tuple[Pipeline, ...]]  # the cuts take time, so they are made only if they are needed
-    recut: Callable[[Solution], tuple[Pipeline, ...]] | None = None  # further ones that suit a plan's own costs
-    bans: tuple[Ban, ...] = ()
-    storage: Storage | None = None  # of every parameter, if it is not searched
-
-    @property
-    def least_stretch(self) -> float:
-        """A step's time over that of one microbatch through every stage, if stages are equal."""
-        interleave = self.most_interleave if self.passes % self.stages == 0 else 1
-        return stretch(self.stages, interleave, self.passes)
-
-    def problem(self, context: SearchContext, space: Space | Chosen) -> Problem:
-        return context.problem(space, context.devices // self.stages, self.passes, self.storage)
-
-
-class UnboundedMesh(NamedTuple):
-    """It waits to be bounded with many others."""
-
-    schedule: ScheduleChoice
-    mesh: Mesh
-    mean_stage: MeanStage
-    price: int | None = None  # the one that told most about its parameters, once they have been weighed
-
-
-class MeshTask(NamedTuple):
-    schedule: ScheduleChoice
-    space: Space | Chosen
-    row_bounds: Floats | float = 0.0  # for the rows of the schedule's table
-
-
-class Cuts(NamedTuple):
-    """A problem's floors, and what they say of each row of a table."""
-
-    table: PipelineTable
-    floors: Floats
-    stage_seconds: Floats  # [stage, row]
-    seconds: Floats
-
-
-class PlanTask(NamedTuple):
-    schedule: ScheduleChoice
-    space: Space | Chosen
-    cuts: Cuts
-    rows: range  # of one series
-    bans: tuple[Ban, ...]
-    starts: Sequence[Sequence[int]]  # the picks of plans that were good nearby
-
-
-Task = ScheduleChoice | UnboundedMesh | MeshTask | PlanTask
 
 
 class JointSearch:
@@ -101,7 +32,7 @@ class JointSearch:
         self.context, self.goal = context, goal
         self._agenda = Agenda[Task](goal, progress)
         self._rival = goal.best
-        self._has_rows = any(each.by_rows for offered in context.storages.values() for each in offered)
+        self._screening = Screening(context, goal, self._agenda)
         self._by_passes: dict[tuple[Space | Chosen, int], list[tuple[ScheduleChoice, float]]] = {}
         self._occurrences = occurrences = np.bincount(context.cost_graph.occurrences[0])
         for schedule in schedules:
@@ -113,9 +44,9 @@ class JointSearch:
         for bound, task in self._agenda.due(budget):
             match task:
                 case ScheduleChoice():
-                    self._share_perfectly(task, bound)
+                    self._screening.share_perfectly(task, bound)
                 case UnboundedMesh():
-                    self._bound_meshes(Effort.WEIGHING if task.price is None else Effort.BOUNDING, [(bound, task)])
+                    self._screening.bound(task, bound)
                 case MeshTask():
                     self._solve_mean_stage(task, bound)
                 case PlanTask():
@@ -132,80 +63,6 @@ class JointSearch:
         """With a plan from another search."""
         self.goal.offer(rival)
         self._rival = rival
-
-    @cached_property
-    def _mean_stages(self) -> MeanStages:
-        return MeanStages(self.context)
-
-    def _share_perfectly(self, schedule: ScheduleChoice, bound: float) -> None:
-        """One device's work and memory over the stage's devices. No cut makes either more than proportionally less."""
-        context, pipelines = self.context, schedule.pipelines()
-        if not pipelines:
-            return
-        table = table_of(context.cost_graph, pipelines)
-        figures = context.ideal_figures(table, schedule.passes)
-        seconds, memory = table.bounds(figures, schedule.passes)
-        seconds[memory > self.goal.limit * _ROUNDING] = np.inf
-        bound, mean_stage = max(bound, seconds.min()), None
-        self.goal.work += _SHARING_WORK
-        for space in schedule.spaces if bound < np.inf else ():
-            if isinstance(space, Mesh) and not context.pins and AxisUse.FREE not in space.roles:
-                mean_stage = mean_stage or self._mean_stages.of(
-                    table, figures, seconds < np.inf, schedule.passes, self.goal.limit
-                )
-                self._agenda.add(Effort.WEIGHING, bound, UnboundedMesh(schedule, space, mean_stage))
-            else:
-                self._agenda.add(Effort.SOLVING, bound, MeshTask(schedule, space))
-
-    def _bound_meshes(self, effort: Effort, batch: list[tuple[float, UnboundedMesh]]) -> bool:
-        """By their large parameters, and next time by all their terms. Whether there were any."""
-        agenda, size = self._agenda, _BATCHES[effort]
-        while agenda.waiting(effort) < size and self._prepare(effort):
-            pass
-        while len(batch) < size and (entry := agenda.pop(effort)):
-            assert isinstance(entry[1], UnboundedMesh)
-            batch.append((entry[0], entry[1]))
-        alike = defaultdict[object, list[tuple[float, UnboundedMesh]]](list)
-        for bound, task in batch:
-            schedule = task.schedule
-            # Shards of rows travel at other times in a step of one microbatch.
-            alike[task.mesh.roles, schedule.storage, self._has_rows and schedule.passes > 1].append((bound, task))
-        for entries in alike.values():
-            if len(entries) < _FEW:
-                for bound, task in entries:
-                    agenda.add(Effort.SOLVING, bound, MeshTask(task.schedule, task.mesh))
-            elif effort is Effort.WEIGHING:
-                self._weigh_parameters(*zip(*entries, strict=True))
-            else:
-                self._eliminate(*zip(*entries, strict=True))
-        return bool(batch)
-
-    def _weigh_parameters(self, before: Sequence[float], tasks: Sequence[UnboundedMesh]) -> None:
-        bounds, prices = self._bounds_on(tasks).by_parameters()
-        for task, bound, price in zip(tasks, np.maximum(before, bounds / _ROUNDING).tolist(), prices, strict=True):
-            self._agenda.add(Effort.BOUNDING, bound, task._replace(price=price))
-
-    def _eliminate(self, before: Sequence[float], tasks: Sequence[UnboundedMesh]) -> None:
-        found = self._bounds_on(tasks).by_elimination([each.price or 0 for each in tasks])
-        for (schedule, mesh, _, _), earlier, rounded in zip(tasks, before, found, strict=True):
-            by_row = rounded / _ROUNDING
-            if (bound := max(earlier, float(by_row.min()))) < self.goal.cutoff:
-                self._agenda.add(Effort.SOLVING, bound, MeshTask(schedule, mesh, by_row))
-            else:
-                self._agenda.close(bound)
-
-    def _bounds_on(self, tasks: Sequence[UnboundedMesh]) -> MeshBounds:
-        schedules, meshes, stages, _ = zip(*tasks, strict=True)
-        return MeshBounds(self.context, self.goal, self._mean_stages, meshes, stages, schedules[0].storage)
-
-    def _prepare(self, effort: Effort) -> bool:
-        """A call costs as much as dozens of meshes, so the steps before it go ahead until there are enough."""
-        if effort is Effort.BOUNDING:
-            return self._bound_meshes(Effort.WEIGHING, [])
-        if entry := self._agenda.pop(Effort.SHARING):
-            assert isinstance(entry[1], ScheduleChoice)
-            self._share_perfectly(entry[1], entry[0])
-        return bool(entry)
 
     def _solve_mean_stage(self, task: MeshTask, bound: float) -> None:
         """The whole problem, with no limit and with every stage the mean one. The slowest is never faster than that."""

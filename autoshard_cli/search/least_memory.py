@@ -9,12 +9,13 @@ import numpy as np
 from autoshard_cli.search.agenda import Agenda, Effort
 from autoshard_cli.search.branch import EXACT, Branch, Goal, MemoryGoal
 from autoshard_cli.search.context import SearchContext
-from autoshard_cli.search.joint import JointSearch, MeshTask, ScheduleChoice, divided
+from autoshard_cli.search.joint import JointSearch, divided
 from autoshard_cli.search.pipeline_table import Row, figures_of, table_of
 from autoshard_cli.search.pricing import Pricing
 from autoshard_cli.search.problem import Ban
 from autoshard_cli.search.repair import repair
 from autoshard_cli.search.solution import Solution
+from autoshard_cli.search.tasks import MeshTask, ScheduleChoice
 from autoshard_cli.sharding.layout import Floats
 
 _ROUGHLY = 0.05

@@ -42,7 +42,7 @@ def bits(mask: int) -> list[int]:
     return [axis for axis in range(mask.bit_length()) if mask >> axis & 1]
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1 << 16)
 def common_matrix(first: Matrix, second: Matrix) -> Matrix | None:
     """The coarsest matrix that refines both, if there is one: [8, 4] and [2, 16] give [2, 4, 4]."""
     edges = sorted({1, *accumulate(first, mul), *accumulate(second, mul)})
@@ -51,7 +51,7 @@ def common_matrix(first: Matrix, second: Matrix) -> Matrix | None:
     return tuple(high // low for low, high in pairwise(edges))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1 << 14)
 def parent_axes(coarse: Matrix, fine: Matrix) -> list[int]:
     """For each axis of a refinement, the coarse axis that it is part of."""
     edges = list(accumulate(coarse, mul))

@@ -11,6 +11,7 @@ in a fixed order, which keeps the data as small as possible while it travels:
 
 from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
+from itertools import compress
 from math import prod
 from typing import Literal, NamedTuple
 
@@ -27,7 +28,7 @@ from autoshard_cli.sharding.layout import (
     common_matrix,
     parent_axes,
 )
-from autoshard_cli.sharding.matrices import distinct_rows
+from autoshard_cli.sharding.matrices import Matrices, MatrixList, distinct_rows, matrices_of
 
 Kind = Literal["Slice", "ReduceScatter", "AllReduce", "AllToAll", "Permute", "AllGather"]
 
@@ -137,14 +138,45 @@ def _plan_pairs(source_roles: bytes, target_roles: bytes, rows: int, all_to_all:
     return Moves(Phases(*(getattr(moves.phases, each.name).take(which) for each in fields(Phases))), np.arange(rows))
 
 
-def refine_alike(source: Rows, target: Rows) -> bool:
+@lru_cache(maxsize=1024)
+def moves_among(sources: tuple[Rows, ...], targets: tuple[Rows, ...], all_to_all: bool) -> tuple[Matrices, Moves]:
+    """From each of some sets of layouts to each of others. Every move has the matrix on which it happens."""
+    if len(sources) == len(targets) == 1 and _refine_alike(sources[0], targets[0]):
+        matrix, moves = moves_between(sources[0], targets[0], all_to_all)
+        return matrices_of(matrix), moves
+    parts: list[tuple[Matrix, Phases]] = []
+    count = 0
+
+    def listed(matrix: Matrix, moves: Moves) -> Ints:
+        nonlocal count
+        parts.append((matrix, moves.phases))
+        count += len(moves.phases.cut)
+        return moves.index + (count - len(moves.phases.cut))
+
+    ends, blocks = np.cumsum([target.length for target in targets]).tolist(), []
+    is_cut = np.concatenate([((each.array() >= 0) & (np.array(each.matrix) > 1)).any(1) for each in targets])
+    for source in sources:
+        alike = [_refine_alike(source, target) for target in targets]
+        block = np.empty((source.length, len(is_cut)), np.int64)
+        if not all(alike):
+            block[:] = listed(*_moves_through_whole(source, all_to_all)).take(is_cut, 1)
+        for target, end in compress(zip(targets, ends, strict=True), alike):
+            block[:, end - target.length : end] = listed(*moves_between(source, target, all_to_all))
+        blocks.append(block)
+    places = {matrix: place for place, matrix in enumerate(dict.fromkeys(matrix for matrix, _ in parts))}
+    of_moves = np.repeat([places[matrix] for matrix, _ in parts], [len(phases.cut) for _, phases in parts])
+    joined = Phases(*(np.concatenate([getattr(each, field.name) for _, each in parts]) for field in fields(Phases)))
+    return Matrices(MatrixList(list(places)), of_moves), Moves(joined, np.vstack(blocks))
+
+
+def _refine_alike(source: Rows, target: Rows) -> bool:
     """Whether one device matrix can hold both. If none can, the tensor is gathered whole and sliced again."""
     return (
         source.matrix == target.matrix or common_matrix(source.coarsest().matrix, target.coarsest().matrix) is not None
     )
 
 
-def moves_through_whole(source: Rows, all_to_all: bool) -> tuple[Matrix, Moves]:
+def _moves_through_whole(source: Rows, all_to_all: bool) -> tuple[Matrix, Moves]:
     """To two targets: the whole tensor, and a local slice of it, for which a further axis of one device stands."""
     matrix, roles = (*source.matrix, 1), np.c_[source.array(), np.full(source.length, REPLICATED)]
     targets = np.full((2, len(matrix)), REPLICATED)
@@ -163,7 +195,7 @@ def _on_one_matrix(source: Rows, target: Rows) -> tuple[Rows, Rows]:
     return _refined(sides[0], matrix), _refined(sides[1], matrix)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1 << 14)
 def _refined(rows: Rows, matrix: Matrix) -> Rows:
     return Rows.of(matrix, rows.array()[:, parent_axes(rows.matrix, matrix)])
 

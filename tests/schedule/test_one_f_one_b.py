@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from autoshard_cli.plan.options import Options
+from autoshard_cli.planner.pipelines import Pipelines
 from autoshard_cli.planner.request import Request, workload_of
-from autoshard_cli.planner.schedules import Schedules
 from autoshard_cli.planner.setup import Setup
 from autoshard_cli.readers.model import read_model
 from autoshard_cli.readers.topology_file import read_topology
@@ -66,7 +66,7 @@ def test_unequal_chunks_stall_as_they_do_in_a_simulation(config, stages):
     request = Request.of(workload_of(graph, read_topology(None, stages), Options()), "megatron")
     flops = [op.rule.flops * op.rule.work.density if op.rule.work else 0 for op in request.graph.ops]
     found = []
-    for partition, _ in Schedules(request, Setup(request).timed).pipelines(stages, even=True):
+    for partition, _ in Pipelines(request, Setup(request).timed).of(stages, even=True):
         by_stage = np.bincount(partition.stage_of, flops)
         found.append((partition.turns(4 * stages, by_stage.argmax()) @ by_stage, partition))
     best = min(predicted for predicted, _ in found)

@@ -14,14 +14,15 @@ from autoshard_cli.planner.request import Request, workload_of
 from autoshard_cli.planner.schedules import Schedules
 from autoshard_cli.planner.setup import Setup
 from autoshard_cli.readers.topology_file import read_topology
-from autoshard_cli.search import joint, problem
+from autoshard_cli.search import problem, screening
 from autoshard_cli.search.agenda import BUDGET, Agenda
 from autoshard_cli.search.branch import Goal
-from autoshard_cli.search.joint import JointSearch, MeshTask, UnboundedMesh
+from autoshard_cli.search.joint import JointSearch
 from autoshard_cli.search.least_memory import smallest
 from autoshard_cli.search.pipeline import whole
 from autoshard_cli.search.recompute import Amount
 from autoshard_cli.search.solution import Solution
+from autoshard_cli.search.tasks import MeshTask, UnboundedMesh
 from autoshard_cli.sharding.mesh import AxisUse, Mesh
 from autoshard_cli.sharding.storage import Storage
 from tests.graphs import document, every_strategy, load, op, random_document
@@ -89,7 +90,7 @@ def test_pipelines_microbatches_and_recomputation_with_every_bound_on_the_way(wi
     everything = list(chain(*outcomes.values()))
     assert {schedule.stages for schedule, _ in outcomes} == {1, 2}
 
-    monkeypatch.setattr(joint, "_FEW", 0)
+    monkeypatch.setattr(screening, "_FEW", 0)
     queued, add = [], Agenda.add
     monkeypatch.setattr(Agenda, "add", lambda self, *entry: (queued.append(entry[1:]), add(self, *entry)))
     least, roomy = min(each.memory for each in everything), min(everything, key=lambda each: each.seconds).memory
