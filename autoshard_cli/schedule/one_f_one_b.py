@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 Chunks = TypeVar("Chunks", float, NDArray[Any])
 
 
-def stretch(stages: int, interleave: Chunks, microbatches: int) -> Chunks:
+def stretch(stages: Chunks | int, interleave: Chunks, microbatches: Chunks | int) -> Chunks:
     """A step's time over that of one microbatch through every stage, if stages are equal."""
     ratio: Chunks = (microbatches + (stages - 1) / interleave) / stages
     return ratio

@@ -20,7 +20,7 @@ from autoshard_cli.search.recompute import Amount, recomputation
 from autoshard_cli.search.solution import Chosen
 from autoshard_cli.sharding.candidates import Candidates, evenly_cut, families_of, matching
 from autoshard_cli.sharding.fixed_order import Only
-from autoshard_cli.sharding.layout import Floats
+from autoshard_cli.sharding.layout import Floats, Ints
 from autoshard_cli.sharding.mesh import Mesh, Space
 from autoshard_cli.sharding.placement import Placement, cuts_of, in_fixed_order
 from autoshard_cli.sharding.site import Site, Use
@@ -74,11 +74,7 @@ class SearchContext:
 
     def _ideal(self, devices: int, passes: int) -> Floats:
         """Values that no placement beats: one device's, shared out perfectly and with no communication."""
-        values = self._alone / (devices * passes)
-        values[:, [*STATIC, Channel.UPDATE]] *= passes
-        values[:, LAUNCH] = self._alone[:, LAUNCH]
-        values[:, Channel.SEND] = 0
-        values[:, Channel.SEND_BUFFERS] *= passes
+        values: Floats = self.on_one_device * perfect_shares(devices, passes)
         return values
 
     def ideal_figures(self, table: PipelineTable, passes: int) -> Floats:
@@ -95,12 +91,12 @@ class SearchContext:
     @cached_property
     def operator_seconds(self) -> Floats:
         """What each operator takes on one device, for balancing stages."""
-        return self.by_operator(self._alone[:, PASS].sum(1))
+        return self.by_operator(self.on_one_device[:, PASS].sum(1))
 
     @cached_property
     def operator_bytes(self) -> Floats:
         """The same for the state of its parameters."""
-        return self.by_operator(self._alone[:, STATIC].sum(1))
+        return self.by_operator(self.on_one_device[:, STATIC].sum(1))
 
     def by_operator(self, figures: Floats) -> Floats:
         """From a figure for each term."""
@@ -114,7 +110,8 @@ class SearchContext:
         return Problem(self.cost_graph, self.tabulator, passes, candidates, storages or self.storages)
 
     @cached_property
-    def _alone(self) -> Floats:
+    def on_one_device(self) -> Floats:
+        """[term, channel], in one pass over the whole batch."""
         plainest = {variable: offered[:1] for variable, offered in self.storages.items()}
         values = self.alone(Mesh.of(), 1, plainest).values([0] * len(self.cost_graph.variables))
         values[:, [Channel.BARRED, Channel.TIE]] = 0
@@ -177,6 +174,14 @@ class SearchContext:
                     if site.rule.view and other.pin is not None:
                         found[variable] = (*found.get(variable, ()), (port, other, other_port))
         return found
+
+
+def perfect_shares(devices: int | Ints, passes: int | Ints) -> Floats:
+    """Of what one device takes for the whole batch. The last axis is the channel."""
+    shares = np.multiply.outer(1 / np.multiply(devices, passes), np.ones(len(Channel)))
+    shares[..., [*STATIC, Channel.UPDATE, Channel.SEND_BUFFERS]] = np.divide(1, devices)[..., None]
+    shares[..., LAUNCH], shares[..., Channel.SEND] = 1, 0
+    return shares
 
 
 @lru_cache(maxsize=256)

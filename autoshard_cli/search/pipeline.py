@@ -87,7 +87,8 @@ def balanced(
     if len(starts) < stages * interleave:
         return None
     starts = [0, *starts[1 :: max(1, len(starts) // max(_MOST_UNITS, 2 * stages * interleave))]]
-    loads = tuple(np.add.reduceat(seconds, starts).tolist())
+    # As rounded shares, so that frameworks whose loads are in proportion have the work in common.
+    loads = tuple((np.add.reduceat(seconds, starts) / (seconds.sum() or 1)).round(12).tolist())
     if analysis.structure.layers and ends_between_layers:
         sizes = _in_step(loads, stages, interleave)
     else:
@@ -199,15 +200,21 @@ def _flops(graph: Graph) -> Floats:
     return np.array([op.rule.flops * op.rule.work.density if op.rule.work else 0 for op in graph.ops], float)
 
 
-@lru_cache(maxsize=256)
-def _balance(loads: tuple[float, ...], parts: int, least: int) -> list[int]:
-    """How many consecutive loads each part takes, at least `least`; a high power of the sums keeps the largest low."""
-    sums = np.concatenate([[0], np.cumsum(loads)]) * (parts / (sum(loads) or 1))
+@lru_cache(maxsize=16)
+def _best_parts(loads: tuple[float, ...], least: int) -> tuple[Floats, list[Floats]]:
+    """The cost of each stretch; and that of the best first parts, by their number and where they end, so far."""
+    sums = np.concatenate([[0], np.cumsum(loads)])
     ends = np.arange(len(sums))
     eighth_powers = np.square(np.square(np.square(sums[None, :] - sums[:, None])))
     cost = np.where(ends[None, :] - ends[:, None] >= least, eighth_powers, np.inf)
-    best = [cost[0]]  # by the number of parts, and then by where they end
-    for _ in range(parts - 2):
+    return cost, [cost[0]]
+
+
+@lru_cache(maxsize=256)
+def _balance(loads: tuple[float, ...], parts: int, least: int) -> list[int]:
+    """How many consecutive loads each part takes, at least `least`; a high power of the sums keeps the largest low."""
+    cost, best = _best_parts(loads, least)
+    while len(best) < parts - 1:
         best.append((best[-1][:, None] + cost).min(0))
     cuts = [len(loads)]
     for before in reversed(best[: parts - 1]):

@@ -50,7 +50,7 @@ def figures_of(values: Floats) -> Floats:
     return figures
 
 
-def add_figures(figures: Mapping[int, Floats], kind: int, costs: Costs) -> None:
+def add_figures(figures: Mapping[int, Floats], kind: int | slice, costs: Costs) -> None:
     """Each figure has an array [kind, recipe]."""
     for channel, cost in costs.items():
         for figure in _SUMS_WITH[channel]:
@@ -137,7 +137,7 @@ class PipelineTable:
         return lines
 
     def weights(self, line: Floats, passes: int) -> Bounds:
-        """[row, place in a line], for the rows that suit `passes`. Their product with any line is a bound.
+        """For the rows that suit `passes`: times the start of any line they bound time, and times its end memory.
 
         They fix the slowest and the fullest stage as those under this `line`, so they are exact for lines like it.
         """
@@ -151,12 +151,8 @@ class PipelineTable:
 
         slowest, last, fullest = map(most, np.split(line, ends), (self._running, self._every, holding))
         bubble = 1 / self.interleaves[rows, None]
-        seconds, memory = np.zeros((2, len(rows), len(line)))
-        seconds[:, : ends[0]] = (passes * self._stalls[rows, None] - bubble) * slowest + bubble * self._in_all_stages[
-            rows
-        ]
-        seconds[:, ends[0] : ends[1]], memory[:, ends[1] :] = last, fullest
-        return Bounds(seconds, memory)
+        in_passes = (passes * self._stalls[rows, None] - bubble) * slowest + bubble * self._in_all_stages[rows]
+        return Bounds(np.hstack([in_passes, last]), fullest)
 
     @cached_property
     def _in_all_stages(self) -> Floats:

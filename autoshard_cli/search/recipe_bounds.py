@@ -9,10 +9,10 @@ import numpy as np
 
 from autoshard_cli.cost.channels import Channel, Costs
 from autoshard_cli.cost.model import Replicas
-from autoshard_cli.search.context import SearchContext
+from autoshard_cli.search.context import SearchContext, perfect_shares
 from autoshard_cli.search.cost_graph import CostGraph, Term
 from autoshard_cli.search.drafts import Decided, Drafts, degrees_of
-from autoshard_cli.search.pipeline_table import FIGURES, PipelineTable, add_figures, checkpoints, figures_of
+from autoshard_cli.search.pipeline_table import FIGURES, PipelineTable, add_figures, checkpoints
 from autoshard_cli.sharding.layout import Floats, Ints
 from autoshard_cli.sharding.matrices import distinct_rows
 from autoshard_cli.sharding.mesh import shares_out
@@ -29,7 +29,7 @@ class Batch:
         self.is_barred = np.zeros(keys, bool)
         self._kinds = kinds
 
-    def add(self, kind: int, costs: Costs) -> None:
+    def add(self, kind: int | slice, costs: Costs) -> None:
         add_figures(self.figures, kind, costs)
         if Channel.BARRED in costs:
             self.is_barred |= np.asarray(costs[Channel.BARRED]) > 0
@@ -170,10 +170,12 @@ class RecipeBounds:
         return Known(self._expert_parameters, self._expert_parameters.columns(*keys))
 
     def _cost_ideal(self, kinds: Sequence[int], keys: Ints) -> Batch:
-        context, terms = self.context, self.context.cost_graph.kinds[list(kinds)]
-        values = [context.ideal(context.devices // stages, passes)[terms] for stages, passes in keys.T.tolist()]
-        batch = Batch(len(kinds), len(values))
-        batch.figures.update(enumerate(figures_of(np.array(values)).T))
+        context, (stages, passes) = self.context, keys
+        values = context.on_one_device[context.cost_graph.kinds[list(kinds)]]
+        shares = perfect_shares(context.devices // stages, passes)
+        batch = Batch(len(kinds), len(stages))
+        for channel in np.flatnonzero(values.any(0)).tolist():
+            batch.add(slice(None), {Channel(channel): np.multiply.outer(values[:, channel], shares[:, channel])})
         return batch
 
     def _cost_activations(self, kinds: Sequence[int], keys: Ints) -> Batch:

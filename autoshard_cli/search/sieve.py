@@ -12,6 +12,7 @@ import numpy as np
 
 from autoshard_cli.cost.channels import PASS
 from autoshard_cli.schedule.one_f_one_b import stretch
+from autoshard_cli.search.context import perfect_shares
 from autoshard_cli.search.drafts import CONTEXTS, Decided, Drafts, RecipeSpace
 from autoshard_cli.search.pipeline_table import FIGURES, Bounds, PipelineTable
 from autoshard_cli.search.recipe_bounds import Known, RecipeBounds
@@ -112,12 +113,12 @@ class Sieve:
     def _ideal_seconds(self, schedules: Drafts) -> Floats:
         """With every stage the mean one, and as many chunks as there can be."""
         context = self._bounds.context
-        occurrences, found = np.bincount(context.cost_graph.occurrences[0]), []
-        for stages, passes in zip(schedules.pp.tolist(), schedules.passes.tolist(), strict=True):
-            interleave = self._space.most_interleave(stages) if passes % stages == 0 else 1
-            in_pass = occurrences @ context.ideal(context.devices // stages, passes)[:, PASS].sum(1)
-            found.append(stretch(stages, interleave, passes) * in_pass)
-        return np.array(found)
+        stages, passes = schedules.pp, schedules.passes
+        whole = np.bincount(context.cost_graph.occurrences[0]) @ context.on_one_device
+        in_pass = (whole * perfect_shares(context.devices // stages, passes))[:, PASS].sum(1)
+        most = np.array([self._space.most_interleave(each) for each in stages.tolist()])
+        seconds: Floats = stretch(stages, np.where(passes % stages, 1, most), passes) * in_pass
+        return seconds
 
     def _by_grid(self, schedules: Drafts) -> tuple[Drafts, Ints]:
         """Each in its plainest recipe, since every other gives an expert as many tokens."""
@@ -186,8 +187,9 @@ class Sieve:
     def _best_row(self, table: PipelineTable, passes: int, lines: Floats) -> Floats:
         if (weights := self._weights.get((table.stages, passes))) is None:
             weights = self._weights[table.stages, passes] = table.weights(lines[0], passes)
-        memory = weights.memory @ lines.T
-        bounds = memory if self._by_memory else weights.seconds @ lines.T
+        of_time, of_memory = lines.T[: weights.seconds.shape[1]], lines.T[weights.seconds.shape[1] :]
+        memory = weights.memory @ of_memory
+        bounds = memory if self._by_memory else weights.seconds @ of_time
         bounds[memory > self._limit] = np.inf
         least: Floats = bounds.min(0, initial=np.inf)
         return least
