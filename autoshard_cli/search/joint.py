@@ -70,7 +70,7 @@ class JointSearch:
         if (inherited := self._from_fewer_passes(task)) > bound * _ROUNDING:
             return self._agenda.add(Effort.SOLVING, inherited, task)
         table = table_of(self.context.cost_graph, schedule.pipelines())
-        problem, (partition, amount, _) = schedule.problem(self.context, space), table.rows[0]
+        problem, (partition, amount) = schedule.problem(self.context, space), table.rows[0]
         weights = np.zeros((len(self._occurrences), len(Channel)))
         weights[:, PASS] = schedule.least_stretch * self._occurrences[:, None]
         weights[:, ONCE] = self._occurrences[:, None] / schedule.stages
@@ -157,7 +157,7 @@ class JointSearch:
             self._agenda.add(Effort.PRICING, max(bound, seconds[half].min()), task._replace(rows=half))
 
     def _branch(self, task: PlanTask, row: int) -> Branch:
-        partition, amount, _ = task.cuts.table.rows[row]
+        partition, amount = task.cuts.table.rows[row]
         problem = task.schedule.problem(self.context, task.space)
         return Branch(self.goal, task.space, problem, self.context.evaluator(partition, amount), task.bans)
 

@@ -34,7 +34,6 @@ class Pipeline(NamedTuple):
 class Row(NamedTuple):
     partition: Partition
     amount: Amount
-    end: int  # the number after that of the last row in its series
 
 
 class Bounds(NamedTuple):
@@ -82,7 +81,7 @@ class PipelineTable:
         for partition, all_series in pipelines:
             for series in all_series:
                 self.series.append(range(len(self.rows), len(self.rows) + len(series)))
-                self.rows += [Row(partition, amount, self.series[-1].stop) for amount in series]
+                self.rows += [Row(partition, amount) for amount in series]
         self._partitions = [each.partition for each in pipelines]
         self._partition_of = np.repeat(np.arange(len(pipelines)), [sum(map(len, each.series)) for each in pipelines])
         self.interleaves = np.array([row.partition.interleave for row in self.rows])
@@ -163,7 +162,7 @@ class PipelineTable:
     def frugal(self) -> Ints:
         """For each row, the one with as many layers on each stage that interleaves least and recomputes most."""
         keys, found = [], dict[object, int]()
-        for number, (partition, amount, _) in enumerate(self.rows):
+        for number, (partition, amount) in enumerate(self.rows):
             keys.append(self._stage_sizes[partition])
             other = self.rows[found.setdefault(keys[-1], number)]
             if _frugality(partition, amount) > _frugality(other.partition, other.amount):

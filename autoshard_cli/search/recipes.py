@@ -24,15 +24,15 @@ _HOPELESS = 1.05  # of the limit. A checkpoint or a buffer can make a frugal pla
 _ROUNDING = 1 + 1e-12  # a bound adds the same figures as the evaluator, in another order
 
 
-class Task(NamedTuple):
+class RecipeTask(NamedTuple):
     recipe: Sieved
     bounds: Bounds | None = None  # None until it first heads the queue. A row that has been tried takes for ever.
     solution: Solution | None = None
 
 
 Key = tuple[float, ...]
-Ranking = Callable[[Task, Bounds], tuple[Key, int] | None]  # a task's best key and its row, unless it has none
-Entry = tuple[Key, int, Task]
+Ranking = Callable[[RecipeTask, Bounds], tuple[Key, int] | None]  # a task's best key and its row, unless it has none
+Entry = tuple[Key, int, RecipeTask]
 
 
 class RecipeSearch:
@@ -52,7 +52,7 @@ class RecipeSearch:
     def fastest(self) -> Solution | None:
         """Of those that fit."""
 
-        def by_time(_: Task, bounds: Bounds) -> tuple[Key, int] | None:
+        def by_time(_: RecipeTask, bounds: Bounds) -> tuple[Key, int] | None:
             seconds = np.where(bounds.memory <= self._limit * _ROUNDING, bounds.seconds, np.inf)
             row = int(seconds.argmin())
             return ((float(seconds[row]),), row) if seconds[row] < np.inf else None
@@ -62,7 +62,7 @@ class RecipeSearch:
     def simplest(self, seconds: float) -> Solution | None:
         """Of those that fit within `seconds`; then of the fewest chunks, and least memory. It follows `fastest`."""
 
-        def by_simplicity(task: Task, bounds: Bounds) -> tuple[Key, int] | None:
+        def by_simplicity(task: RecipeTask, bounds: Bounds) -> tuple[Key, int] | None:
             table = self._table(task)
             rows = np.flatnonzero((bounds.memory <= self._limit * _ROUNDING) & (bounds.seconds <= seconds * _ROUNDING))
             if not len(rows):
@@ -82,7 +82,7 @@ class RecipeSearch:
     def smallest(self, most: float = np.inf) -> Solution | None:
         """The plan of least memory, whatever its time; None if the framework admits none within `most` bytes."""
 
-        def by_memory(_: Task, bounds: Bounds) -> tuple[Key, int] | None:
+        def by_memory(_: RecipeTask, bounds: Bounds) -> tuple[Key, int] | None:
             memory = np.where((bounds.seconds < np.inf) & (bounds.memory <= most * _ROUNDING), bounds.memory, np.inf)
             row = int(memory.argmin())
             return ((float(memory[row]),), row) if memory[row] < np.inf else None
@@ -113,9 +113,9 @@ class RecipeSearch:
 
     def _add(self, queue: list[Entry], recipes: list[Sieved]) -> None:
         for recipe in reversed(recipes):
-            heapq.heappush(queue, ((recipe.bound,), next(self._numbers), Task(recipe)))
+            heapq.heappush(queue, ((recipe.bound,), next(self._numbers), RecipeTask(recipe)))
 
-    def _push(self, queue: list[Entry], task: Task, rank: Ranking, key: Key) -> None:
+    def _push(self, queue: list[Entry], task: RecipeTask, rank: Ranking, key: Key) -> None:
         """A task that has no bounds yet waits under the `key` that is given."""
         if task.bounds is not None:
             ranked = rank(task, task.bounds)
@@ -124,32 +124,28 @@ class RecipeSearch:
             key = ranked[0]
         heapq.heappush(queue, (key, next(self._numbers), task))
 
-    def _bounded(self, task: Task) -> list[Task]:
+    def _bounded(self, task: RecipeTask) -> list[RecipeTask]:
         """With each row's bounds, unless the framework cannot run it."""
         _, degrees, storage, passes, figures = task.recipe
         if not self._space.admits(degrees, storage, passes > 1):
             return []
         return [task._replace(bounds=self._table(task).bounds(figures(), passes))]
 
-    def _with_row_tried(self, task: Task, bounds: Bounds, row: int, limit: float) -> list[Task]:
+    def _with_row_tried(self, task: RecipeTask, bounds: Bounds, row: int, limit: float) -> list[RecipeTask]:
         """That row's plan, and the task without it. Rows that turn out too large go as well."""
         table, seconds = self._table(task), bounds.seconds.copy()
-        end, seconds[row] = table.rows[row].end, np.inf
+        seconds[row] = np.inf
         rest = task._replace(bounds=Bounds(seconds, bounds.memory))
         if limit < np.inf and self._is_hopeless(self._setting(task, table.frugal[row]), limit):
             seconds[table.frugal == table.frugal[row]] = np.inf
             return [rest]
+        series = next(rows for rows in table.series if row in rows)
         if not self._space.admits_plan(self._setting(task, row)):
-            first = next(rows.start for rows in table.series if row in rows)
-            if not any(self._space.admits_plan(self._setting(task, at)) for at in (first, end - 1) if at != row):
-                seconds[first:end] = np.inf  # it is the cut that the framework objects to
+            if not any(self._space.admits_plan(self._setting(task, at)) for at in (series[0], series[-1]) if at != row):
+                seconds[series] = np.inf  # it is the cut that the framework objects to
             return [rest]
-
-        def fits(at: int) -> bool:
-            return limit == np.inf or self._fits(self._setting(task, at), limit)
-
-        if not fits(row):
-            seconds[row : bisect_left(range(end), True, row + 1, end - 1, key=fits) if fits(end - 1) else end] = np.inf
+        if limit < np.inf and not self._fits(self._setting(task, row), limit):
+            seconds[self._too_large(task, series, row, limit)] = np.inf
             return [rest]
         solution = self._solution(self._setting(task, row))
         self._ceiling = min(self._ceiling, solution.outcome.memory)
@@ -160,13 +156,26 @@ class RecipeSearch:
         tighter = Bounds(*np.maximum(table.bounds(figures, task.recipe.passes), (seconds, bounds.memory)))
         return [task._replace(bounds=exact, solution=solution), task._replace(bounds=tighter)]
 
-    def _table(self, task: Task) -> PipelineTable:
+    def _too_large(self, task: RecipeTask, series: range, row: int, limit: float) -> range:
+        """Rows around one that is. Memory falls along a series, but may rise a little before its end."""
+
+        def fits(at: int, most: float) -> bool:
+            return self._fits(self._setting(task, at), most)
+
+        most = limit if fits(series[-1], limit) else _HOPELESS * limit
+        if not fits(series[-1], most):
+            return series
+        later = series[series.index(row) + 1 :]
+        end = row + 1 + bisect_left(later[:-1], True, key=lambda at: fits(at, most))
+        return range(row if fits(row, _HOPELESS * limit) else series[0], end)
+
+    def _table(self, task: RecipeTask) -> PipelineTable:
         table = self._space.table(task.recipe.degrees.pp)
         assert table
         return table
 
-    def _setting(self, task: Task, row: int) -> Setting:
-        return Setting(task.recipe.degrees, task.recipe.storage, task.recipe.passes, *self._table(task).rows[row][:2])
+    def _setting(self, task: RecipeTask, row: int) -> Setting:
+        return Setting(task.recipe.degrees, task.recipe.storage, task.recipe.passes, *self._table(task).rows[row])
 
     def _is_hopeless(self, setting: Setting, limit: float) -> bool:
         """By the framework's own count, at the smallest microbatch. That count may be far above the bounds."""

@@ -23,6 +23,7 @@ from autoshard_cli.sharding.storage import Storage
 
 _SCHEDULES, _DRAFTS, _FINISHED = 64, 256, 64  # so many leave a pool at first
 _GROWTH = 3
+_OUTSIDE_EXPERTS = ("dp", "tp", "cp", "sp", "context")
 _SLICE = 512  # drafts whose bounds for all rows stay in the processor's cache
 
 
@@ -36,7 +37,7 @@ class Sieved(NamedTuple):
     figures: Callable[[], Floats]  # [kind, figure]
 
 
-class Step(NamedTuple):
+class SieveStep(NamedTuple):
     divide: Callable[[Drafts], tuple[Drafts, Ints]]
     decided: Decided  # after it
 
@@ -69,17 +70,17 @@ class Sieve:
     def __init__(self, bounds: RecipeBounds, space: RecipeSpace, limit: float, by_memory: bool) -> None:
         """Bounds are on time, or `by_memory`, over the rows that may stay within `limit` bytes."""
         self._bounds, self._space, self._limit, self._by_memory = bounds, space, limit, by_memory
-        self._steps = [Step(lambda drafts: (drafts, np.arange(len(drafts.pp))), Decided(0))]
+        self._steps = [SieveStep(lambda drafts: (drafts, np.arange(len(drafts.pp))), Decided(0))]
         if bounds.has_experts:  # they cost the most, so they are chosen first
             self._steps += [
-                Step(self._by_grid, Decided.GRID),
-                Step(self._by_storage, Decided.GRID | Decided.STORAGE),
-                Step(self._by_recipe, Decided.GRID | Decided.STORAGE | Decided.RECIPE),
+                SieveStep(self._by_grid, Decided.GRID),
+                SieveStep(self._by_storage, Decided.GRID | Decided.STORAGE),
+                SieveStep(self._by_recipe, Decided.GRID | Decided.STORAGE | Decided.RECIPE),
             ]
         else:
             self._steps += [
-                Step(self._by_recipe, Decided.RECIPE),
-                Step(self._by_storage, Decided.RECIPE | Decided.STORAGE),
+                SieveStep(self._by_recipe, Decided.RECIPE),
+                SieveStep(self._by_storage, Decided.RECIPE | Decided.STORAGE),
             ]
         self._pools = [
             Pool(batch) for batch in (_SCHEDULES, _SCHEDULES, *[_DRAFTS] * (len(self._steps) - 2), _FINISHED)
@@ -94,11 +95,11 @@ class Sieve:
         return min(pool.lowest for pool in self._pools)
 
     def advance(self, at_least_up_to: float = 0.0) -> list[Sieved]:
-        """By one step of the best drafts. Those that have then been through every step are returned."""
-        depth = min(
-            range(len(self._pools)),
-            key=lambda at: (self._pools[at].lowest > at_least_up_to and self._pools[at].lowest, at),
-        )
+        """By one step of the best drafts. Those that have then been through every step are returned.
+
+        All that are bounded by `at_least_up_to` count as best, and the earliest step goes first.
+        """
+        depth = int(np.argmin([max(pool.lowest, at_least_up_to) for pool in self._pools]))
         drafts, bounds = self._pools[depth].best(at_least_up_to)
         if depth == len(self._steps):
             rows = np.flatnonzero(self._is_admitted(drafts))
@@ -209,9 +210,6 @@ class Sieve:
         for part, columns in known:
             figures[part.kinds] = part.figures(int(columns[row]))
         return figures
-
-
-_OUTSIDE_EXPERTS = ("dp", "tp", "cp", "sp", "context")
 
 
 def _has_groups(drafts: Drafts, tp: Ints | int) -> Bools:

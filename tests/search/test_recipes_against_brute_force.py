@@ -34,12 +34,15 @@ def every_setting(space, has_experts):
                 for storage in [*space.storages(stages), *storages]:
                     rows = [row for row in table.rows if row.partition.schedule(passes).is_valid]
                     if space.admits(degrees, storage):
-                        yield from (Setting(degrees, storage, passes, *row[:2]) for row in rows)
+                        yield from (Setting(degrees, storage, passes, *row) for row in rows)
 
 
-@pytest.mark.parametrize("config", [LLAMA, MIXTRAL], ids=["llama", "mixtral"])
-def test_the_fastest_and_the_smallest_recipe_under_any_limit(config):
-    request = Request.of(workload_of(load(config, batch=4), read_topology(None, 4), Options()), "megatron")
+@pytest.mark.parametrize(
+    ("config", "target"),
+    [(LLAMA, "megatron"), (MIXTRAL, "megatron"), (LLAMA, "torch"), (MIXTRAL, "torch"), (LLAMA, "torchtitan")],
+)
+def test_the_fastest_and_the_smallest_recipe_under_any_limit(config, target):
+    request = Request.of(workload_of(load(config, batch=4), read_topology(None, 4), Options()), target)
     setup = Setup(request)
     context, space = setup.timed, AdmittedRecipes(Recipes(request), Schedules(request, setup.timed))
     outcomes = []
@@ -48,9 +51,10 @@ def test_the_fastest_and_the_smallest_recipe_under_any_limit(config):
         layout, table = layout_of(degrees, context.analysis.structure.head_groups), space.table(degrees.pp)
         problem = context.problem(layout, 4 // degrees.pp, passes, storage)
         plan = Solution.of(layout, problem, context.evaluator(partition, amount), [0] * len(problem.domains))
+        plan = plan.with_memory(space.stage_memory(setting))
         outcomes.append(plan.outcome)
 
-        row = [each[:2] for each in table.rows].index((partition, amount))
+        row = table.rows.index((partition, amount))
         seconds, memory = table.bounds(figures_of(context.cost_graph.least_by_kind(plan.values)), passes)
         assert 0.9 * plan.outcome.seconds < seconds[row] <= plan.outcome.seconds * (1 + 1e-9)
         assert memory[row] <= plan.outcome.memory * (1 + 1e-9)

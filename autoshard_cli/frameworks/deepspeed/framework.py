@@ -60,7 +60,11 @@ class DeepSpeed(Framework):
 
     def memory_model(self, workload: Workload, habits: Habits, policy: Policy) -> CostModel:
         is_bound = _described(workload) is not None
-        activations = LeastMemory(habits, policy, keeps_logits=True) if is_bound else OperatorMemory(habits, policy)
+        activations = (
+            LeastMemory(habits, policy, workload.topology.devices, keeps_logits=True)
+            if is_bound
+            else OperatorMemory(habits, policy)
+        )
         return EngineMemory(activations, workload.graph, habits, workload.topology.devices, is_bound)
 
     def stage_memory(self, workload: Workload, configuration: Configuration) -> list[dict[str, int]] | None:

@@ -136,7 +136,9 @@ class NativeTorch(Framework):
     def memory_model(self, workload: Workload, habits: Habits, policy: Policy) -> CostModel:
         if workload.graph.architecture is None or not workload.training:
             return OperatorMemory(habits, policy)
-        return LeastMemory(habits, policy, keeps_logits=not self.switches(workload).fused_loss)
+        return LeastMemory(
+            habits, policy, workload.topology.devices, keeps_logits=not self.switches(workload).fused_loss
+        )
 
     def stage_memory(self, workload: Workload, configuration: Configuration) -> Iterable[dict[str, int]] | None:
         model = workload.graph.architecture

@@ -54,9 +54,10 @@ class OperatorMemory(MemoryModel):
 class LeastMemory(MemoryModel):
     """No more than the native runtime needs, for the search's bounds."""
 
-    def __init__(self, habits: Habits, policy: Policy, keeps_logits: bool) -> None:
+    def __init__(self, habits: Habits, policy: Policy, devices: int, keeps_logits: bool) -> None:
         # The float32 weight is the only one that is stored, so it adds two bytes to a narrow one.
         super().__init__(replace(habits, master_bytes=habits.master_bytes // 2), policy)
+        self._devices = devices
         self._left_out = {Channel.WORKING} if keeps_logits else {Channel.WORKING, Channel.SAVED}
 
     def operator(self, candidates: Candidates) -> Costs:
@@ -72,8 +73,9 @@ class LeastMemory(MemoryModel):
 
     def parameter(self, replicas: Replicas, user: Candidates, rows: slice) -> Costs:
         costs = self._least(super().parameter(replicas, user, rows))
-        # With one microbatch, gradients come only as activations go.
-        return {**costs, Channel.GRADIENTS: costs.get(Channel.GRADIENTS, 0.0) * replicas.accumulates}
+        # With fewer than two microbatches for each stage, gradients come only as activations go.
+        are_held = np.multiply(user.passes, user.devices) >= 2 * self._devices
+        return {**costs, Channel.GRADIENTS: costs.get(Channel.GRADIENTS, 0.0) * are_held}
 
     def _least(self, costs: Costs) -> Costs:
         return {channel: each for channel, each in costs.items() if channel not in self._left_out}

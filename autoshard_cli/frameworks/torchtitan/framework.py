@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
+from types import MappingProxyType
 
 from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.model import CostModel, Policy
@@ -28,6 +29,7 @@ class Torchtitan(Framework):
     file_name = "titan_plan.py"
     platforms = ("nvidia", "amd")
     layouts = "recipes"
+    lacked_degrees = MappingProxyType({"etp": "its own cut of an expert is not the one that is costed"})
     counts_stage_memory = True
     techniques = frozenset({"lora", "offload parameters"})
 
@@ -67,7 +69,7 @@ class Torchtitan(Framework):
         )
 
     def memory_model(self, workload: Workload, habits: Habits, policy: Policy) -> CostModel:
-        return LeastTitanMemory(habits, policy)
+        return LeastTitanMemory(habits, policy, workload.topology.devices)
 
     def stage_memory(self, workload: Workload, configuration: Configuration) -> Iterable[dict[str, int]] | None:
         titan = titan_model(workload.graph)

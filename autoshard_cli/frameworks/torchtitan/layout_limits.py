@@ -24,8 +24,8 @@ def of_recipe(titan: TitanModel, recipe: Recipe) -> Iterator[str]:
         yield f"fsdp={recipe.fsdp} with cp={cp}: it always shards over cp"
     if not titan.experts:
         return
-    if recipe.etp > 1 or (tp > 1 and recipe.ep == 1):
-        yield "tp or etp within the experts, as costed: with tp, give an ep and leave etp out"
+    if tp > 1 and recipe.ep == 1:
+        yield "tp within the experts, as costed: with tp, give an ep"
     if tp > 1 and not recipe.sp:
         yield "sp=0 with experts, which take each token once"
 

@@ -145,8 +145,8 @@ class TitanMemory(NativeMemory):
 class LeastTitanMemory(LeastMemory):
     """For the search's bounds. It leaves the loss out, which may never hold whole logits."""
 
-    def __init__(self, habits: Habits, policy: Policy) -> None:
-        super().__init__(habits, policy, keeps_logits=True)
+    def __init__(self, habits: Habits, policy: Policy, devices: int) -> None:
+        super().__init__(habits, policy, devices, keeps_logits=True)
 
     def operator(self, candidates: Candidates) -> Costs:
         return {} if candidates.site.family is Family.LOSS else super().operator(candidates)
