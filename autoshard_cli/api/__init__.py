@@ -1,7 +1,9 @@
 """The Python API: `load` a model, `plan` it, and `verify` the plan. See docs/python-api.md."""
 
+import gc
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,12 +21,26 @@ if TYPE_CHECKING:
 __all__ = ["Graph", "InputError", "NoPlanFitsError", "Plan", "load", "load_plan", "plan", "to_json", "verify"]
 
 
+@contextmanager
+def _collection_paused() -> Iterator[None]:
+    """Python's cycle collector would walk every record of a plan many times as they are made, and find little."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collection_paused()
 def load(model: str | os.PathLike[str], *, dims: Mapping[str, int] | None = None, dtype: str | None = None) -> Graph:
     """Read a graph file, a `.pt2` or ONNX file, or a Hugging Face config."""
     arguments = read_arguments({"dim": dict(dims or {}), "dtype": dtype})
     return read_model(os.fspath(model), arguments.dim or {}, arguments.dtype)
 
 
+@_collection_paused()
 def plan(graph: Graph, **options: Any) -> Plan:
     """Find the best plan. `options` are the keys of an options file, such as `devices=8, memory="72GiB"`."""
     if misplaced := sorted(options.keys() & {"dim", "dims", "dtype", "format", "output"}):
@@ -37,6 +53,7 @@ def plan(graph: Graph, **options: Any) -> Plan:
     return Job(settled(graph, arguments, saved), arguments, saved).plan()
 
 
+@_collection_paused()
 def verify(graph: Graph, plan: Plan) -> "Verification":
     """Run the plan, exactly as it is, on simulated devices, and compare it with one device."""
     from autoshard_cli.planner.saved import require_same_graph
@@ -54,6 +71,7 @@ def to_json(plan: Plan) -> str:
     return render_json(plan)
 
 
+@_collection_paused()
 def load_plan(path: str | os.PathLike[str]) -> Plan:
     """Read a saved plan as written."""
     from autoshard_cli.plan.plan_file import read_plan

@@ -1,6 +1,5 @@
 """The commands that take MODEL. Each imports what it needs when it runs, which keeps `--help` quick."""
 
-import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -94,7 +93,6 @@ def verify(
         verify_as_served(flags, serving)
     job, destination = start(flags)
     found = search(job, as_written=True)
-    gc.enable()  # a simulation leaves large arrays in cycles
     with progress_bar("Verifying"):
         result = verify_plan(job.graph, found)
     destination = destination.saying("verification passed" if result.passed else "verification FAILED")

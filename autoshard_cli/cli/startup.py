@@ -75,7 +75,8 @@ def scale(job: Job) -> list[ScalingPoint]:
     read_topology(job.arguments.topology, counts[-1])
     points, refusals = [], []
     for count in counts:
-        gc.collect()  # the last search's tables
+        if points:
+            gc.collect(0)  # the last search's tables; what is older was looked through before
         try:
             points.append(ScalingPoint.of(search(replace(job, arguments=job.arguments._replace(devices=(count,))))))
         except NoPlanFitsError as error:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from autoshard_cli.plan.schema import TensorUse
@@ -15,6 +16,7 @@ _BY_OPERATOR = ("stage", "chunk", "recomputed")
 _LAYER_PARTS = ("run", "copy", "place")
 
 
+@lru_cache(maxsize=16)  # an operator's is asked for once for each of its tensors
 def layer_path(name: str) -> str:
     """Up to the first number between dots, as in `model.layers.3`; else nothing."""
     found = _LAYER_PATH.match(name)

@@ -23,6 +23,7 @@ _SELDOM_READ = ("device_matrix", "repeated_calc", "candidates", "loss_divisor", 
 _NAMES = ("name", "op", "tensor")
 # Records that differ only in these, and in the numbers in their names, share a line.
 _POSITIONAL = ("on_stage", "stages", "saved_bytes", "group")
+_VARYING = {*_NAMES, *_POSITIONAL, "inputs", "outputs", "shared"}
 
 
 class CompactPlan(BaseModel):
@@ -47,8 +48,9 @@ def compact(plan: Plan) -> dict[str, Any]:
     data = plan.model_dump(mode="json")
     layer_of: dict[str, Hashable] = {}  # of operators and tensors: by module path, or else by repetition
     for op in plan.ops:
+        layer = layer_path(op.name) or (op.layer and op.layer[:2])
         for name in (op.name, *(use.tensor for use in op.outputs + op.inputs)):
-            layer_of.setdefault(name, layer_path(op.name) or (op.layer and op.layer[:2]))
+            layer_of.setdefault(name, layer)
     abbreviations.shorten_steps(data["comm"], data["ops"], plan.groups)
     abbreviations.shorten_tensors(data["ops"])
     data["positions"] = abbreviations.take_positions(data["ops"])
@@ -116,7 +118,7 @@ def _alike(records: Sequence[Line], layers: Sequence[Hashable]) -> tuple[list[li
     groups: list[list[Line]] = []
     lines = []
     for record, layer in zip(records, layers, strict=True):
-        pattern = repr({key: _pattern(key, value) for key, value in record.items()})
+        pattern = repr(record | {key: _pattern(key, record[key]) for key in _VARYING.intersection(record)})
         seen[layer, pattern] += layer is not None
         lines.append(numbers.setdefault((pattern, seen[layer, pattern]), len(groups)))
         if lines[-1] == len(groups):

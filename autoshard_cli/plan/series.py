@@ -63,6 +63,8 @@ class Merger:
     def merge(self, values: Sequence[Any], key: str) -> Any:
         """`values` are equal but for numbers that are not negative: whole ones, truth values, or those inside text."""
         first = values[0]
+        if len(values) > 1 and values.count(first) == len(values):
+            values = values[:1]
         if isinstance(first, dict):
             return {name: self.merge([each[name] for each in values], name) for name in first}
         if isinstance(first, list):

@@ -27,7 +27,7 @@ class Document:
     def __init__(self, raw: bytes, file: str, bounds: FileLimits = limits.FILE) -> None:
         self.file = file
         self.problems: list[Diagnostic] = []
-        self._raw = raw
+        self.raw = raw
         self._bounds = bounds
         if file.lower().endswith(".json") and raw.strip():
             self.data = self._parse_json()
@@ -141,8 +141,8 @@ class Document:
     def _places(self) -> Place | None:
         """JSON is YAML too, so the slower parser can place its values, when asked and within its own limits."""
         with suppress(InputError):
-            if len(self._raw) <= limits.FILE.bytes // 4:
-                return parse_yaml(self._raw, self.file, limits.FILE)[1]
+            if len(self.raw) <= limits.FILE.bytes // 4:
+                return parse_yaml(self.raw, self.file, limits.FILE)[1]
         return None
 
     def _parse_json(self) -> Any:
@@ -154,13 +154,13 @@ class Document:
                 repeated.extend(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
             return found
 
-        if sum(map(self._raw.count, (b",", b":", b"[", b"{"))) > self._bounds.values:
+        if sum(map(self.raw.count, (b",", b":", b"[", b"{"))) > self._bounds.values:
             raise InputError(f"the file is past the limit of {self._bounds.values:,} values", None, Location(self.file))
         try:
-            data = json.loads(self._raw, object_pairs_hook=mapping)
+            data = json.loads(self.raw, object_pairs_hook=mapping)
         except json.JSONDecodeError as error:
             where = Location(self.file, error.lineno, error.colno)
-            fix = pasting_fault(self._raw) or "JSON allows no comments and no comma before a closing bracket."
+            fix = pasting_fault(self.raw) or "JSON allows no comments and no comma before a closing bracket."
             raise InputError(f"not valid JSON: {error.msg.removesuffix(' at')}", fix, where) from None
         except ValueError as error:
             raise InputError(f"not valid JSON: {error}", None, Location(self.file)) from None
@@ -169,7 +169,7 @@ class Document:
         if repeated:
             self.problems = [Diagnostic(f"duplicate key {repeated[0]!r}", "Remove one.", Location(self.file))]
             with suppress(InputError):
-                self.problems = parse_yaml(self._raw, self.file, limits.FILE)[2] or self.problems
+                self.problems = parse_yaml(self.raw, self.file, limits.FILE)[2] or self.problems
         return data
 
     def _too_deep(self) -> InputError:

@@ -24,6 +24,7 @@ _LABELS = {"layers": "layers by chunk"}
 _NOT_DECISIONS = {
     "candidates", "forward_seconds", "backward_seconds", "saved_bytes", "memory_bytes", "seconds", "group", "rank_list",
 }  # fmt: skip
+_NO_ESTIMATES = dict.fromkeys(_NOT_DECISIONS)
 # The keys of a configuration that the overview gives under other names.
 _IN_WORDS = {
     "recipe", "zero", "microbatch", "microbatches", "stages", "interleave", "recompute", "recomputed_layers",
@@ -122,13 +123,13 @@ def _options(plan: Plan) -> dict[str, Any]:
 
 
 def _decisions(record: BaseModel) -> dict[str, Any]:
-    return {name: value for name, value in vars(record).items() if name not in _NOT_DECISIONS}
+    return vars(record) | _NO_ESTIMATES
 
 
 def _texts(old: Item, new: Item, describe: Callable[[Item], str]) -> tuple[str, str]:
     """Two descriptions that differ: by the raw fields, when the usual one hides the change."""
-    if describe(old) != describe(new):
-        return describe(old), describe(new)
+    if (was := describe(old)) != (now := describe(new)):
+        return was, now
     fields = _changes(*(each.model_dump(exclude=_NOT_DECISIONS) for each in (old, new)))[0]
     while (
         isinstance(fields.old, list) and isinstance(fields.new, list) and fields.old and isinstance(fields.old[0], dict)
