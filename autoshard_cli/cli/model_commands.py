@@ -32,12 +32,13 @@ def plan(flags: Planning) -> None:
       autoshard plan graph.yaml --devices 8,16,32,64    # a scaling table
     """
     from autoshard_cli.cli.export_line import export_line
-    from autoshard_cli.cli.startup import scale, search_or_advise, start
+    from autoshard_cli.cli.startup import search_or_advise, start
     from autoshard_cli.report.plan_tables import plan_report
     from autoshard_cli.report.summary import gist, summary
 
     job, destination = start(flags, output_from_file=True)
     if len(job.arguments.devices) > 1:
+        from autoshard_cli.cli.scaling import scale
         from autoshard_cli.report.scaling import scaling_report
 
         points = scale(job)

@@ -1,8 +1,6 @@
 """From flags to a job, and from a job to a plan."""
 
-import gc
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import TypeVar
 
 from autoshard_cli.api.arguments import read_arguments
@@ -16,8 +14,6 @@ from autoshard_cli.graph.model import Graph, Occasion
 from autoshard_cli.plan.schema import Plan
 from autoshard_cli.plan.values import pairs
 from autoshard_cli.readers.model import read_model
-from autoshard_cli.readers.topology_file import read_topology
-from autoshard_cli.report.scaling import ScalingPoint, with_efficiency
 
 Given = TypeVar("Given")
 Value = TypeVar("Value")
@@ -67,23 +63,3 @@ def search_or_advise(job: Job, model: str) -> Plan:
 
         with progress_bar("Looking for what would fit"):
             raise with_remedies(error, job, None if model == "-" else resize) from None
-
-
-def scale(job: Job) -> list[ScalingPoint]:
-    """Plan for each device count. A count that the options rule out is a row, unless they rule out every one."""
-    counts = sorted(set(job.arguments.devices))
-    read_topology(job.arguments.topology, counts[-1])
-    points, refusals = [], []
-    for count in counts:
-        if points:
-            gc.collect(0)  # the last search's tables; what is older was looked through before
-        try:
-            points.append(ScalingPoint.of(search(replace(job, arguments=job.arguments._replace(devices=(count,))))))
-        except NoPlanFitsError as error:
-            points.append(ScalingPoint(count, False, str(error), memory_bytes=error.least))
-        except InputError as error:
-            refusals.append(error)
-            points.append(ScalingPoint(count, False, error.problems[0].cause))
-    if len(refusals) == len(counts):
-        raise refusals[0]
-    return with_efficiency(points)

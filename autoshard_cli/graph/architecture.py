@@ -12,14 +12,14 @@ Activation = Literal["silu", "relu", "relu2", "gelu", "gelu_tanh", "quick_gelu"]
 Head = Literal["language", "classes", "none"]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Norm:
     kind: Literal["rms", "layer"] = "rms"  # a layer norm has a bias
     epsilon: float = 1e-6
     zero_centered: bool = False  # it scales by 1 + weight
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Rope:
     """Rotary positions."""
 
@@ -37,7 +37,7 @@ UNSTATED_ROPE = Rope(scaling={"rope_type": "unstated"})
 LLAMA_3_SCALING = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Attention:
     """Softmax attention, in which groups of query heads share a key and value head."""
 
@@ -63,7 +63,7 @@ class Attention:
     dropout: float = 0.0
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class LatentAttention:
     """DeepSeek's attention: keys and values come from one narrow vector, and all heads share one rotary key."""
 
@@ -80,7 +80,7 @@ class LatentAttention:
     dropout: float = 0.0
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class GatedDeltaNet:
     """Linear attention with a [key_dim, value_dim] state for each value head, after a short convolution."""
 
@@ -93,7 +93,7 @@ class GatedDeltaNet:
     fused_projections: bool = False  # `in_proj_qkvz` and `in_proj_ba`, head by head
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Mamba2:
     """A state-space mixer with a [head_dim, state_dim] state for each head, after a short convolution."""
 
@@ -113,7 +113,7 @@ class Mamba2:
 Mixer = Attention | LatentAttention | GatedDeltaNet | Mamba2
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Mlp:
     width: int
     activation: Activation = "silu"
@@ -125,7 +125,7 @@ class Mlp:
     gate_slope: float = 1.702  # with `clamp`, the factor inside the gate's sigmoid
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Router:
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     normalized: bool = False  # the chosen experts' shares add up to 1
@@ -144,7 +144,7 @@ class Router:
         return self.top_groups < self.groups
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Experts:
     count: int
     top_k: int
@@ -155,7 +155,7 @@ class Experts:
     latent: int | None = None  # tokens are projected to this width for the routed experts, and back
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Layer:
     """A mixer, which relates tokens, and then an MLP, each around a residual. Nemotron-H's have only one of the two."""
 
@@ -168,7 +168,7 @@ class Layer:
     dropout: float = 0.0  # of each branch
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class VisionTower:
     """An encoder of image patches, and the projection of its results into the text's width."""
 
@@ -186,7 +186,7 @@ class VisionTower:
     settings: Mapping[str, Any] = field(default_factory=dict, hash=False)  # the rest, by transformers' names
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Quantization:
     """How the checkpoint stores its weights. The graph's tensors keep the compute type."""
 
@@ -197,7 +197,7 @@ class Quantization:
     skipped: tuple[str, ...] = ()  # modules kept at full precision, as the config writes them
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class ModuleNames:
     """What transformers calls a family's modules, and how it stores their weights. None of it changes the function."""
 
@@ -235,7 +235,7 @@ class ModuleNames:
     transposed_experts: bool = False
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Architecture:
     model_type: str
     text_model_type: str  # differs from `model_type` in a multimodal config

@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -44,3 +45,16 @@ def test_failures():
         api.plan(graph, device=8)
     with pytest.raises(api.InputError, match="belong to load"):
         api.plan(graph, dtype="bf16")
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_the_cycle_collector_is_left_as_it_was(enabled):
+    (gc.enable if enabled else gc.disable)()
+    try:
+        graph = api.load(LESSON)
+        assert gc.isenabled() == enabled
+        with pytest.raises(api.InputError):
+            api.plan(graph, devices=0)
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()

@@ -227,6 +227,19 @@ def test_an_absurd_number_in_a_saved_plan_is_placed(autoshard, line):
     assert (done.code, done.err) == (2, f"plan.json:1:{column}: error: a number is past the limit of 50 digits\n")
 
 
+@pytest.mark.parametrize(
+    ("file", "number", "encoding"),
+    [("plan.json", "1" * 60, "utf-16"), ("plan.yaml", "_".join(["100"] * 20), "utf-8")],
+    ids=["utf-16", "underscores"],
+)
+def test_an_absurd_number_is_found_however_it_is_spelt(autoshard, file, number, encoding):
+    autoshard("plan chain.yaml -o plan.json")
+    tamper("plan.json", lambda plan: plan["loss"].update(divisor="NUMBER"))
+    Path(file).write_text(Path("plan.json").read_text().replace('"NUMBER"', number), encoding=encoding)
+    done = autoshard(f"diff {file} {file}")
+    assert (done.code, "past the limit of 50 digits" in done.err) == (2, True)
+
+
 @pytest.mark.parametrize(("given", "meant"), [("layers.{1-2}.mix", "layers.1.mix"), (".act", "layers.0.act")])
 def test_explain_takes_names_as_tables_print_them(autoshard, given, meant):
     assert autoshard(f"explain chain.yaml --format json --op {given}").json["op"]["name"] == meant

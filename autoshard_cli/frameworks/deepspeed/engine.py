@@ -1,6 +1,7 @@
 """The sizes of DeepSpeed's buffers, which the export writes, and what its engine then holds."""
 
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from autoshard_cli.cost.habits import Habits
@@ -63,7 +64,8 @@ def whole_gradients_up_to(graph: Graph, habits: Habits) -> int:
     return 1 if has_bf16_optimizer else 0
 
 
-class Engine(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Engine:
     """Bytes on one device."""
 
     graph: Graph
@@ -152,22 +154,22 @@ class Engine(NamedTuple):
         flat = shard * (sum_width + widened) * (sum_width == self.width)
         return shard * sum_width + max(min(shard, sizes.largest_trained) * _DOUBLE, flat)
 
-    @property
+    @cached_property
     def width(self) -> int:
         return WIDTHS[self.graph.dtype]
 
-    @property
+    @cached_property
     def _sum_width(self) -> float:
         return max(self.width, self.habits.gradient_bytes)
 
-    @property
+    @cached_property
     def _sizes(self) -> Sizes:
         return sizes_of(self.graph)
 
-    @property
+    @cached_property
     def _shard(self) -> float:
         return self._sizes.trained / (self.ranks if self.stage else 1)
 
-    @property
+    @cached_property
     def _sums_whole(self) -> bool:
         return self.stage <= whole_gradients_up_to(self.graph, self.habits)

@@ -1,4 +1,7 @@
-"""What MindSpore runs, and what its own search demands and minimises."""
+"""What MindSpore runs, and what its own search demands and minimises.
+
+Its parts are imported when they are used: on most devices `--target auto` asks only for its platform.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,11 +11,8 @@ from autoshard_cli.cost.model import CostModel
 from autoshard_cli.errors import Diagnostic
 from autoshard_cli.frameworks import features
 from autoshard_cli.frameworks.base import Framework, Workload
-from autoshard_cli.frameworks.mindspore.bytes import BytesModel
-from autoshard_cli.frameworks.mindspore.candidates import MindSporeOrder
-from autoshard_cli.frameworks.mindspore.equal_layouts import EqualLayouts
-from autoshard_cli.frameworks.mindspore.layouts import layout_objections
 from autoshard_cli.plan.schema import Configuration, Plan
+from autoshard_cli.sharding.fixed_order import FixedOrder
 from autoshard_cli.sharding.storage import Storage
 
 _NODE = 8  # devices
@@ -41,9 +41,13 @@ class MindSpore(Framework):
         yield from features.zero(self, configuration, plan, 1, 2, 3)
         yield from features.fp8(self, workload)
         if plan and configuration.stages == 1:
+            from autoshard_cli.frameworks.mindspore.layouts import layout_objections
+
             yield from layout_objections(workload.graph, plan)
 
-    def fixed_order(self, workload: Workload, devices: int) -> MindSporeOrder:
+    def fixed_order(self, workload: Workload, devices: int) -> FixedOrder:
+        from autoshard_cli.frameworks.mindspore.candidates import MindSporeOrder
+
         plain = super().fixed_order(workload, devices)
         return MindSporeOrder(**vars(plain), fully_use_devices=workload.options.settings.fully_use_devices)
 
@@ -51,10 +55,14 @@ class MindSpore(Framework):
         return replace(super().habits(workload), balances_context=False)
 
     def constraints(self, workload: Workload) -> list[CostModel]:
+        from autoshard_cli.frameworks.mindspore.equal_layouts import EqualLayouts
+
         options = workload.options
         return [EqualLayouts(options.settings.elementwise_follow)] if options.search == "dp" else []
 
     def objective(self, workload: Workload) -> CostModel | None:
+        from autoshard_cli.frameworks.mindspore.bytes import BytesModel
+
         settings = workload.options.settings
         if workload.options.cost_model == "time":
             return None
