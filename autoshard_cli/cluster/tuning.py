@@ -1,4 +1,4 @@
-"""The constants of the time and memory models. docs/cost-model.md gives the source of each.
+"""The constants of the time and memory models. docs/constants.md gives the source of each.
 
 A preset sets those of its hardware and a framework those of its software. A topology file may override any under
 `tuning:`.
@@ -33,6 +33,7 @@ class Tuning:
     fill_share: float = 1.0  # of the root of latency times wire time: filling and draining the pipeline of chunks
     collective_seconds: float = 0.0  # for the host to start a collective, where a level's latency leaves that out
     network_efficiency: float = 0.92  # the same for every other level
+    network_post_seconds: float = 0.0  # the host's, for each step of a collective across nodes, past its latency
     hop_latency: float = 0.2  # of a level's latency, for each step of a ring
     switch_reduction: float = 0.0  # of the innermost bandwidth, for an AllReduce in the switch; 0 if there is none
     direct_links: bool = False  # the innermost level has one link to each peer, so a smaller group gets less

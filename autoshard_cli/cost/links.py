@@ -123,11 +123,14 @@ class Links:
             exchange = max(exchange, per_byte * crossing)
             neighbour = max(neighbour, to_one)
         latencies = start + ring, start + 2 * min(ring, tree), start + ring, start
-        launch, rates = tuning.collective_seconds, (gather, reduce, exchange, neighbour)
-        pairs = zip(latencies, rates, strict=True)
-        return np.array(
-            [(each + launch * (each > 0), tuning.fill_share * sqrt(each * rate), rate) for each, rate in pairs]
-        )
+        # Across nodes the host posts every step to the network card. An AllReduce goes up and down a tree.
+        nodes = spans[1][0] if self.topology.levels else 1
+        posts = (size - 1, 2 * log2(nodes), size - 1, 1) if nodes > 1 else (0, 0, 0, 0)
+        rows = []
+        for latency, rate, count in zip(latencies, (gather, reduce, exchange, neighbour), posts, strict=True):
+            launch = tuning.collective_seconds * (latency > 0) + tuning.network_post_seconds * count
+            rows.append((latency + launch, tuning.fill_share * sqrt(latency * rate), rate))
+        return np.array(rows)
 
     def _spans(self, axes: tuple[Axis, ...]) -> list[tuple[int, int]]:
         """By level: how many of the units that it joins a group spans, and the group's fewest members in one."""
