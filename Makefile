@@ -33,6 +33,7 @@ benchmarks: $(VENV)/dev $(FRAMEWORKS)/ready $(MINDSPORE)/ready
 	set -e; for name in solver narrowing megatron_memory verify_time reading planning; do \
 	  MINDSPORE_PYTHON=$(abspath $(MINDSPORE))/bin/python $(VENV)/bin/python -m tests.benchmarks.$$name; done
 	$(FRAMEWORKS)/bin/python -m tests.benchmarks.transformers_coverage
+	OMP_NUM_THREADS=1 $(VENV)/bin/python -m tests.benchmarks.calibration
 
 screenshots: $(FRAMEWORKS)/ready
 	$(FRAMEWORKS)/bin/python -m tests.frameworks.screenshots

@@ -64,7 +64,7 @@ def calibrate(source: str | None, devices: int | None, logs: Sequence[str], runs
     values = fit(timed, constants) if timed else {}
     usable = _usable_memory(topology, observations)
     if usable < topology.tuning.usable_memory:
-        values[Constant("tuning", "usable_memory", topology.tuning.usable_memory, 0)] = usable
+        values[Constant("tuning", "usable_memory", topology.tuning.usable_memory)] = usable
     changes = [Adjustment(_name(each, topology), each.first, value) for each, value in values.items()]
     measurements = [row for each in observations for row in _compared(each, with_values(each.topology, values))]
     return Calibration(_file(topology, values), changes, measurements, left_out)
@@ -153,7 +153,7 @@ def _name(constant: Constant, topology: Topology) -> str:
 
 def _file(topology: Topology, values: Mapping[Constant, float]) -> dict[str, Any]:
     """What the user stated, with the fitted figures over it."""
-    fitted, stated = with_values(topology, dict(values)), dict(topology.stated)
+    fitted, stated = with_values(topology, values), dict(topology.stated)
     device = stated["device"]
     if isinstance(device, dict):
         rates = {"memory_bandwidth", "host_bandwidth"} & device.keys()

@@ -1,7 +1,7 @@
 """Each measurement, with the means to predict it on any topology."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from math import sqrt
 from pathlib import Path
@@ -34,7 +34,7 @@ class Observation:
     seconds: float | None
     predict: Callable[[Topology], float]
     weight: float = 1.0
-    outlier: float = 4.0  # from this many times the noise, an error stops counting for more
+    outlier: float = 4.5  # from this many times the noise, an error stops counting for more
     habits: Habits | None = None  # of a run's framework; None for a collective
     memory: tuple[float, int | str] | None = None  # predicted, and measured or "oom"
 
@@ -73,9 +73,15 @@ def of_run(run: MeasuredRun, topology: Topology) -> Observation:
     chosen, request = replay.configuration, replay.request
     label = f"{graph.name} {chosen.recipe or topology.devices}, microbatch {chosen.microbatch}"
     memory = None if run.peak_memory is None else (replay.solution.outcome.memory, run.peak_memory)
-    return Observation(
-        run.where, label, topology, run.step_seconds, replay.step_seconds, habits=request.habits, memory=memory
-    )
+    balanced = replay
+    if chosen.stages > 1 and arguments.options.recipe and not request.habits.balances_stages:
+        options = arguments.options.model_copy(update={"target": request.framework.name})
+        balanced = _replay(graph, replace(topology, stack={**topology.stack, "balances_stages": True}), options)
+
+    def predict(candidate: Topology) -> float:
+        return (balanced if candidate.stack.get("balances_stages") else replay).step_seconds(candidate)
+
+    return Observation(run.where, label, topology, run.step_seconds, predict, habits=request.habits, memory=memory)
 
 
 @cache

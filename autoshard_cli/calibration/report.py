@@ -40,11 +40,13 @@ def _mean_error(timed: Sequence[Measurement], when: str) -> str:
 
 def _changed(each: Adjustment) -> list[Cell]:
     def text(value: float) -> str:
+        if isinstance(value, bool):
+            return str(value).lower()
         if each.name.endswith("bandwidth"):
             return f"{value / 1e9:.3g} GB/s"
         return duration(value) if each.name.endswith(("latency", "seconds")) else f"{value:.3g}"
 
-    return [each.name, text(each.before), text(each.after), change(each.before, each.after)]
+    return [each.name, text(each.before), text(each.after), change(each.before, each.after) if each.before else ""]
 
 
 def _row(each: Measurement) -> list[Cell]:

@@ -53,6 +53,7 @@ class StackTuning:
     gradient_bytes: float = 4  # per element: gradients accumulate in float32
     optimizer_bytes: float = 8  # per element: Adam's two moments
     fused_gates: bool = True  # an activation that only feeds elementwise arithmetic is computed again, not saved
+    balances_stages: bool = False  # a given recipe's stages are cut by their time, not into equal numbers of layers
 
     pipelined_overlap: float = 0.0  # of what `activation_overlap` leaves, hidden behind the products under `tp_overlap`
     operator_seconds: float = 0.0  # the host's, to launch an operator's forward; backward takes twice that

@@ -196,6 +196,10 @@ class Framework:
         """The text of the export, for a plan that it admits."""
         raise InputError(f"a plan for {self.title} has no export")
 
+    def assumptions(self, habits: Habits, configuration: Configuration) -> list[str]:
+        """What its costs assume, for the plan's notes."""
+        return []
+
     def remarks(self, workload: Workload) -> list[str]:
         """What whoever launches the export must know."""
         return []

@@ -91,7 +91,7 @@ def assemble(setup: Setup, found: Solution, proof: Proof, configuration: Configu
             forward_flops=model.forward_flops,
             opaque=[op.name for op in graph.ops if op.definition.opaque],
             dims=dict(graph.dims),
-            notes=list(graph.notes),
+            notes=[*graph.notes, *request.framework.assumptions(request.habits, configuration)],
         ),
         hardware=Hardware(
             topology=topology.name,

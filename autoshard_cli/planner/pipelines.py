@@ -115,8 +115,8 @@ class Pipelines:
             only = pipeline.pinned(request.graph, stages) if stages > 1 else pipeline.whole(request.graph)
             return [only] if interleave == 1 else []
         equal = pipeline.even(self.analysis, stages, interleave) if even else None
-        if equal and request.options.recipe:  # a hand recipe shares its layers out equally
-            return [equal]
+        if equal and request.options.recipe and not request.habits.balances_stages:
+            return [equal]  # a hand recipe shares its layers out equally
         loads = [context.operator_seconds]
         if not request.plain and not request.options.recipe and context.operator_bytes.any():
             loads.append(context.operator_bytes)

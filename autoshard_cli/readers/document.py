@@ -37,17 +37,7 @@ class Document:
     @classmethod
     def open(cls, source: str | Path, bounds: FileLimits = limits.FILE) -> "Document":
         """Read a file, or standard input for `-`."""
-        file = "<stdin>" if source == "-" else str(source)
-        try:
-            with nullcontext(sys.stdin.buffer) if source == "-" else Path(source).open("rb") as stream:
-                raw = stream.read(bounds.bytes + 1)
-        except OSError as error:
-            raise InputError(f"cannot read the file: {error.strerror}", _near_file(source), Location(file)) from None
-        except ValueError:
-            raise InputError(f"{file!r} cannot be a file's name") from None
-        if len(raw) > bounds.bytes:
-            raise InputError(f"the file is past the limit of {bounds.bytes / 2**20:g} MiB", None, Location(file))
-        return cls(raw, file, bounds)
+        return cls(read_bytes(source, bounds), _name(source), bounds)
 
     def where(self, *steps: str | int, key: bool = False) -> Location:
         """The place of a value or of its key; if it is absent, of the nearest value around it."""
@@ -198,6 +188,25 @@ def _own(data: Any, steps: Steps, copied: dict[int, Any]) -> Any:
         data[step] = private(data[step])
         data = data[step]
     return data
+
+
+def read_bytes(source: str | Path, bounds: FileLimits = limits.FILE) -> bytes:
+    """Of a file, or of standard input for `-`."""
+    where = Location(_name(source))
+    try:
+        with nullcontext(sys.stdin.buffer) if source == "-" else Path(source).open("rb") as stream:
+            raw = stream.read(bounds.bytes + 1)
+    except OSError as error:
+        raise InputError(f"cannot read the file: {error.strerror}", _near_file(source), where) from None
+    except ValueError:
+        raise InputError(f"{where.file!r} cannot be a file's name") from None
+    if len(raw) > bounds.bytes:
+        raise InputError(f"the file is past the limit of {bounds.bytes / 2**20:g} MiB", None, where)
+    return raw
+
+
+def _name(source: str | Path) -> str:
+    return "<stdin>" if source == "-" else str(source)
 
 
 def _near_file(source: str | Path) -> str | None:

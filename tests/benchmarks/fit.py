@@ -3,7 +3,7 @@
     python -m tests.benchmarks.fit [FOLDER]
 
 FOLDER has aiconfigurator's tables of kernels. Without it, the curves last fitted to them are kept, and only what whole
-runs decide is fitted again. It takes about a minute. docs/cost-model.md has the method.
+runs decide is fitted again. It takes about three minutes. docs/constants.md has the method.
 """
 
 import sys
@@ -22,7 +22,7 @@ from tests.benchmarks.megatron_memory import fitted_imbalance, imbalance_lines
 
 FITTED = ROOT / "autoshard_cli" / "readers" / "data" / "fitted.yaml"
 CURVES, LEFT_OUT = DATA / "curves.yaml", DATA / "left-out.yaml"
-COSTS, RUNS = "docs/cost-model.md", "docs/published-runs.md"
+COSTS, CONSTANTS, RUNS = "docs/cost-model.md", "docs/constants.md", "docs/published-runs.md"
 
 
 def rounded(data):
@@ -64,14 +64,14 @@ def write_constants(data, curves):
         devices = list(data[section])
         keys = dict.fromkeys(key for name in devices for key in data[section][name])
         rows = [[f"`{key}`", *(_figure(data[section][name].get(key)) for name in devices)] for key in keys]
-        write_table(COSTS, section, table(["", *devices], rows))
+        write_table(CONSTANTS, section, table(["", *devices], rows))
     groups = data["frameworks"].items()
     rows = [[name, ", ".join(f"`{key}` {_figure(value)}" for key, value in group.items())] for name, group in groups]
-    write_table(COSTS, "frameworks", table(["Holds for", "Constants"], rows))
+    write_table(CONSTANTS, "frameworks", table(["Holds for", "Constants"], rows))
     errors = curves["errors"]
     kinds = dict.fromkeys(kind for device in reversed(errors.values()) for kind in device)
     rows = [[kind, *(f"{each[kind]:.0%}" if kind in each else "" for each in errors.values())] for kind in kinds]
-    write_table(COSTS, "curves", table(["", *errors], rows))
+    write_table(CONSTANTS, "curves", table(["", *errors], rows))
 
 
 def _figure(value):
@@ -101,19 +101,20 @@ def write_errors(fit, by_model, by_source, kinds, sweep):
             ]
         )
     sources = table(["Source", "Runs", "Fitted on", "Model left out", "Its range", "Source left out"], rows)
-    write_table(COSTS, "sources", sources)
+    write_table(RUNS, "sources", sources)
 
     rows = [[kind, each["runs"], "{:.2f} to {:.2f}".format(*each["range"])] for kind, each in kinds.items()]
     write_table(COSTS, "ranges", table(["Kind", "Runs", "Measured over predicted"], rows))
 
     regrets = list(figures.regrets(sweep))
-    sound = [regret for _, _, regret in figures.regrets(figures.without_stalls(sweep))]
+    stalls = figures.stalled(sweep)
+    sound = [regret for _, _, regret in figures.regrets({run: sweep[run] for run in sweep if run not in stalls})]
     rows = [
         [job, count, f"{regret:.1%}", f"{own:.1%}"] for (job, count, regret), own in zip(regrets, sound, strict=True)
     ]
     rows.append(["Mean", len(sweep), f"{np.mean([each[2] for each in regrets]):.1%}", f"{np.mean(sound):.1%}"])
     choices = table(["Model and devices", "Layouts", "Slower than the best", "Without stalled runs"], rows)
-    write_table(COSTS, "sweep", choices)
+    write_table(RUNS, "sweep", choices)
 
     rows = [
         [run.source, run.label, f"{run.seconds:.3g} s", f"{by_model[run]:+.1%}", f"{by_source[run]:+.1%}"]
@@ -146,7 +147,7 @@ def main(folder=None):
         FITTED, data | {"checked": kinds}, "Constants fitted to measurements, and the runs that they were checked on."
     )
     gated = {run.model for run in runs if any(belongs(run) for _, belongs in figures.TARGETS.values())}
-    folds = {model: np.exp(points[model]).tolist() for model in sorted(gated)}
+    folds = {model: fit.values(points[model]).tolist() for model in sorted(gated)}
     write_data(LEFT_OUT, folds, "For each model, the values of `constants_to_fit` that the other models' runs give.")
     write_constants(data, curves)
     write_errors(fit, by_model, by_source, kinds, sweep)

@@ -5,6 +5,9 @@ import json
 import pytest
 
 from autoshard_cli import api
+from autoshard_cli.calibration.constants import constants_of, with_values
+from autoshard_cli.calibration.fit import fit
+from autoshard_cli.calibration.observations import of_run
 from autoshard_cli.calibration.runs_file import read_runs
 from autoshard_cli.cli.main import run
 from autoshard_cli.errors import InputError
@@ -116,3 +119,33 @@ def test_a_file_as_it_is_saved_gives_the_clean_files_runs(tmp_path, text):
 def test_what_is_ambiguous_is_named(tmp_path, old, new, cause):
     with pytest.raises(InputError, match=cause):
         parsed(tmp_path, CLEAN.replace(old, new))
+
+
+def test_one_run_across_nodes_teaches_what_a_slow_network_costs_the_others():
+    """Measured: with `tp=16` over two nodes, the time goes by the ring's steps and not by its bytes."""
+    rows = [row for row in read_runs(ROOT / "tests/data/runs/sweep-h100.csv") if row.note == "nanotron-8b 16"]
+    known = [of_run(rows[at], read_topology("h100-sxm", 16)) for at in (0, 6, 13)]
+    unseen = of_run(rows[14], known[0].topology)
+    values = fit(known, constants_of(unseen.topology, [each.habits for each in known]))
+    for each in (*known, unseen):
+        assert each.predict(with_values(each.topology, values)) == pytest.approx(each.seconds, rel=0.15)  # "explained"
+
+
+@pytest.mark.parametrize(("layers", "balances"), [([3, 1], True), ([2, 2], False)])
+def test_runs_tell_whether_their_stages_were_balanced(tmp_path, capsys, layers, balances):
+    """The head is as slow as two layers."""
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"vocab_size": 100_096}))
+    graph = api.load(tmp_path, dims={"batch": 64, "seq": 2048})
+
+    def step(recipe, **more):
+        fixed = {"recipe": recipe, "microbatch": 1, "zero": 1, "interleave": 1, "recompute": "none"}
+        return api.plan(graph, devices=4, target="megatron", **fixed, **more).cost.step_seconds
+
+    piped = step("dp=2,pp=2", set={"stage_layers": layers})
+    header = "model,target,batch,seq,microbatch,zero,interleave,recompute,recipe,step_seconds\n"
+    times = {"dp=4": step("dp=4"), "dp=2,pp=2": piped}
+    rows = [f'.,megatron,64,2048,1,1,1,none,"{recipe}",{time}\n' for recipe, time in times.items()]
+    (tmp_path / "runs.csv").write_text(header + "".join(rows))
+    assert run(["calibrate", "--runs", str(tmp_path / "runs.csv"), "-o", str(tmp_path / "fitted.yaml")]) == 0
+    assert ("balances_stages" in capsys.readouterr().out) == balances
+    assert step("dp=2,pp=2", topology=tmp_path / "fitted.yaml") == pytest.approx(piped, rel=0.01)

@@ -8,7 +8,12 @@ from tests.benchmarks.megatron_memory import DATA, GIB, ci_memory, ci_rows, simu
 
 @pytest.mark.parametrize(
     "case",
-    ["gpt3_7b_tp4_pp1_memory_speed", "gpt3_15b_8t_release_sm_gb200", "gpt3_mcore_te_tp2_pp2_cross_entropy_loss_fusion"],
+    [
+        "gpt3_7b_tp4_pp1_memory_speed",
+        "gpt3_15b_8t_release_sm_gb200",
+        "gpt3_mcore_te_tp2_pp2_cross_entropy_loss_fusion",
+        "mixtral_8x7b_tp1pp4ep8vpp8_release",
+    ],
 )
 def test_its_own_tests(case):
     row = [row for row in ci_rows() if row["case"] == case][-1]
@@ -38,3 +43,15 @@ def test_float32_attention_keeps_its_scores():
         return plan.cost.stages[0].memory["activations"]
 
     assert activations("fp32") > 2 * 32 * 4096**2 * 4 > activations("bf16-mixed")
+
+
+def test_room_for_a_routers_imbalance_is_stated_and_can_be_taken_away(tmp_path):
+    (tmp_path / "balanced.yaml").write_text("device: h100-sxm\ntuning: {routing_imbalance: 0}\n")
+    graph = api.load(DATA / "models/qwen3-30b-a3b.json", dims={"batch": 8, "seq": 4096, "layers": 2})
+    how = {"devices": 8, "target": "megatron", "recipe": "dp=8,ep=8", "zero": 1, "recompute": "none"}
+    usual, balanced = (api.plan(graph, topology=each, **how) for each in ("h100-sxm", tmp_path / "balanced.yaml"))
+    assert usual.cost.memory_bytes > balanced.cost.memory_bytes
+    assert [any("routing_imbalance" in note for note in plan.model.notes) for plan in (usual, balanced)] == [
+        True,
+        False,
+    ]

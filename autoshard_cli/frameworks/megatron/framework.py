@@ -79,6 +79,11 @@ class Megatron(Framework):
 
         return launch_script(_admitted(workload), Cluster.of(workload), workload.structure.batch.extent, plan)
 
+    def assumptions(self, habits: Habits, configuration: Configuration) -> list[str]:
+        if not (habits.routing_imbalance and configuration.recipe and configuration.recipe.ep > 1):
+            return []
+        return [f"memory has room for a router's worst microbatch (routing_imbalance {habits.routing_imbalance:g})"]
+
     def remarks(self, workload: Workload) -> list[str]:
         return departures(_admitted(workload))
 

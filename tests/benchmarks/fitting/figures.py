@@ -72,20 +72,19 @@ def regrets(predicted):
         yield job, len(runs), min(runs, key=predicted.get).seconds / min(run.seconds for run in runs) - 1
 
 
-def without_stalls(predicted):
-    """A run that took half as long again as the same layout with half its microbatch, or as one with twice its
-    stages, was not slowed by its layout: it was short of memory, or on a bad node."""
+def stalled(runs):
+    """A run that took half as long again as the same layout with a smaller microbatch, or as one with twice its
+    stages, was not slowed by its layout: it was short of memory, or on a bad node. No prediction is consulted."""
 
-    def is_stalled(run):
-        recipe, size = run.replay.configuration.recipe, run.options.microbatch
-        for other in predicted:
-            theirs = other.replay.configuration.recipe
-            is_near = (theirs.pp, other.options.microbatch) in ((2 * recipe.pp, size), (recipe.pp, size // 2))
-            if other.note == run.note and theirs.tp == recipe.tp and is_near and run.seconds > 1.5 * other.seconds:
-                return True
-        return False
+    def outruns(other, run):
+        own, theirs = run.options, other.options
+        if (other.note, theirs.recipe.tp) != (run.note, own.recipe.tp) or run.seconds <= 1.5 * other.seconds:
+            return False
+        if theirs.recipe.pp == own.recipe.pp:
+            return theirs.microbatch < own.microbatch
+        return (theirs.recipe.pp, theirs.microbatch) == (2 * own.recipe.pp, own.microbatch)
 
-    return {run: seconds for run, seconds in predicted.items() if not is_stalled(run)}
+    return [run for run in runs if any(outruns(other, run) for other in runs)]
 
 
 def table(header, rows):

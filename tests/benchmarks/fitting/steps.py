@@ -7,11 +7,12 @@ each constant near its first value where the runs say nothing of it.
 from collections import Counter
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import lsq_linear
 
+from autoshard_cli.calibration.regression import Loss, Regression, Unknowns
 from autoshard_cli.readers.topology_file import fitted, presets
 
 UNLIKE_ANY_PLAN = {
@@ -27,8 +28,8 @@ PORT = "mindspeed-llm-rc3"
 SUSTAINED = 0.85  # first value for the share of a lone product's rate that a step sustains under its power limit
 NOISE = 0.04  # between runs that should be alike; past this an error counts in proportion, not by its square
 EVERY_DEVICE = "every device"
+_STEPS = 3
 _SAME_CHIP = {"h200-sxm": "h100-sxm", "b200-sxm": "gb200-nvl72"}
-_STEP = 0.02
 
 
 class Constant(NamedTuple):
@@ -126,50 +127,48 @@ def under(data):
 
 
 class Fit:
+    """A point holds the logarithm of each constant over its first value."""
+
     def __init__(self, base, constants):
         self.base, self.constants = base, constants
-        self.first = np.log([each.first for each in constants])
-        self._bounds = np.log([[each.low for each in constants], [each.high for each in constants]])
+        self.first = np.zeros(len(constants))
         self._kernels_of = {name: preset.kernels_of for name, preset in presets().items()}
-        self._slopes = None
+
+    def values(self, point):
+        return np.array([each.first for each in self.constants]) * np.exp(point)
 
     def data(self, point):
-        return with_values(self.base, self.constants, np.exp(point))
+        return with_values(self.base, self.constants, self.values(point))
 
     def errors(self, point, runs):
         with under(self.data(point)):
             return np.log([run.predicted() / run.seconds for run in runs])
 
-    def solve(self, runs, rounds=3):
+    def solve(self, runs):
         self.runs = [run for run in runs if run.source not in NOT_FITTED]
-        point = self.first
-        for _ in range(rounds):
-            errors = self.errors(point, self.runs)
-            self._slopes = self._measure_slopes(point, errors)
-            point = self._improved(point, errors, np.ones(len(self.runs), bool))
-        self.point, self._errors = point, self.errors(point, self.runs)
-        return point
+        # Many runs differ only in their count of replicas, so n runs of one family count as the root of n.
+        counts = Counter(run.family for run in self.runs)
+        self._weights = 1 / np.sqrt([counts[run.family] for run in self.runs])
+        limits = [(each.spread, *np.log([each.low / each.first, each.high / each.first])) for each in self.constants]
+        self._regression = Regression(
+            lambda point, rows: self.errors(point, [self.runs[row] for row in rows]),
+            Unknowns(*np.array(limits).T),
+            np.array([[self._bears_on(each, run) for each in self.constants] for run in self.runs], float),
+        )
+        self.point, self._errors = self._regression.solve(partial(_loss, weights=self._weights), self.first, _STEPS)
+        return self.point
 
     def without(self, left_out):
         """The constants that the other runs give. Only the slopes are those of the whole fit."""
         kept = np.array([run not in left_out for run in self.runs])
         if kept.all():
             return self.point
-        point = self._improved(self.point, self._errors, kept)
-        errors = self._errors + self._slopes @ (point - self.point)
-        moved = kept & (np.abs(errors - self._errors) > NOISE / 4)
-        errors[moved] = self.errors(point, [run for run, wanted in zip(self.runs, moved, strict=True) if wanted])
-        return self._improved(point, errors, kept)
-
-    def _measure_slopes(self, point, errors):
-        slopes = np.zeros((len(self.runs), len(point)))
-        for column, constant in enumerate(self.constants):
-            rows = [row for row, run in enumerate(self.runs) if self._bears_on(constant, run)]
-            if self._slopes is not None:
-                rows = [row for row in rows if self._slopes[row, column]]
-            shifted = point - _STEP * np.eye(len(point))[column]
-            slopes[rows, column] = (errors[rows] - self.errors(shifted, [self.runs[row] for row in rows])) / _STEP
-        return slopes
+        regression, loss = self._regression, partial(_loss, weights=self._weights * kept)
+        point = self.point + regression.step(loss, self.point, self._errors)
+        errors = self._errors + regression.slopes @ (point - self.point)
+        moved = np.flatnonzero(kept & (np.abs(errors - self._errors) > NOISE / 4))
+        errors[moved] = regression.errors_at(point, moved)
+        return point + regression.step(loss, point, errors)
 
     def _bears_on(self, constant, run):
         if constant.key.startswith(("routing", "expert")) and not run.replay.request.workload.structure.experts.factors:
@@ -180,21 +179,13 @@ class Fit:
             device = self._kernels_of[run.topology]
             relative = "tpu-v5p" if device.startswith("tpu") else _SAME_CHIP.get(device)
             return constant.group in (device, relative, EVERY_DEVICE)
+        if run.source == PORT:
+            return False
         own = {"megatron": ["megatron"], "jax": ["xla"], "torch": ["torch", "uncompiled torch"]}
         return constant.group in ("all", "layers", *own[run.options.target])
 
-    def _improved(self, point, errors, kept):
-        """Many runs differ only in their count of replicas, so n runs of one family count as the root of n."""
-        counts = Counter(run.family for run in self.runs)
-        weights = kept / np.sqrt([counts[run.family] for run in self.runs])
-        of_device = np.array([each.section != "frameworks" for each in self.constants])
-        is_port = np.array([run.source == PORT for run in self.runs])
-        slopes = self._slopes * (of_device | ~is_port[:, None])
-        prior = 1 / np.array([each.spread for each in self.constants])
-        change = np.zeros(len(point))
-        for _ in range(30):
-            scale = np.sqrt(weights / np.hypot(1, (errors + slopes @ change) / NOISE)) / NOISE
-            matrix = np.vstack([slopes * scale[:, None], np.diag(prior)])
-            wanted = np.concatenate([-errors * scale, (self.first - point) * prior])
-            change = lsq_linear(matrix, wanted, bounds=tuple((self._bounds - point).clip(-1, 1)), method="bvls").x
-        return point + change
+
+def _loss(errors, weights):
+    """Pseudo-Huber's."""
+    length = np.hypot(1, errors / NOISE)
+    return Loss(2 * weights * (length - 1), weights / length / NOISE**2)
