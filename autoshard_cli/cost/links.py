@@ -64,7 +64,7 @@ class Links:
         groups = matrices.groups(masks)
         is_new = np.isnan(table[0, 0].take(groups))
         if is_new.any():
-            for group in np.unique(groups[is_new]).tolist():
+            for group in set(groups[is_new].tolist()):
                 table[..., group] = self._group(_axes(*matrices.listed.group(group)), copies)
         return Price(table, groups, self.bucket_bytes or np.inf)
 

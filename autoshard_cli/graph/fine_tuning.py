@@ -16,7 +16,7 @@ from autoshard_cli.ops.rule import Cut
 STORED_BYTES = {"nf4": 0.5 + 1 / 64 + 4 / (64 * 256), "int8": 1.0, "fp8": 1.0}
 
 
-class Linear(NamedTuple):
+class LayerProduct(NamedTuple):
     """A product of the layers whose second operand is a parameter."""
 
     position: int
@@ -63,7 +63,7 @@ def quantized(graph: Graph, stored_bytes: float, weights: Sequence[str]) -> Grap
     return _changed(graph, set(weights), stored_bytes=stored_bytes)
 
 
-def linear_modules(graph: Graph, experts: bool = False) -> list[Linear]:
+def linear_modules(graph: Graph, experts: bool = False) -> list[LayerProduct]:
     """Experts are not modules, but one stacked parameter, so they must be asked for."""
     structure = structure_of(graph)
     found = []
@@ -71,7 +71,7 @@ def linear_modules(graph: Graph, experts: bool = False) -> list[Linear]:
         op = graph.ops[at]
         is_matmul = op.rule.work and op.rule.work.unit == "matmul" and len(op.inputs) > 1
         if is_matmul and op.inputs[1] in graph.parameters and (experts or at not in structure.experts.factors):
-            found.append(Linear(at, op.inputs[1]))
+            found.append(LayerProduct(at, op.inputs[1]))
     return found
 
 
@@ -80,7 +80,7 @@ def _changed(graph: Graph, chosen: set[str], **fields: Any) -> Graph:
     return replace(graph, parameters=parameters)
 
 
-def _targets(graph: Graph, targets: Sequence[str] | None) -> Mapping[int, Linear]:
+def _targets(graph: Graph, targets: Sequence[str] | None) -> Mapping[int, LayerProduct]:
     modules = [each for each in linear_modules(graph) if _contracted_dim(graph.ops[each.position]) is not None]
     modules = [each for each in modules if len(graph.consumers[each.weight]) == 1]
     if not modules:

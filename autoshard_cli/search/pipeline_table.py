@@ -212,8 +212,8 @@ class PipelineTable:
         return lines.reshape(self.stages, -1)
 
     def _under_schedule(self, passes: int) -> tuple[Floats, Floats]:
-        suits = {each: Schedule(self.stages, each, passes).is_valid for each in set(self.interleaves.tolist())}
-        barred = np.where(np.isin(self.interleaves, [each for each in suits if suits[each]]), 0.0, np.inf)
+        suits = [each.schedule(passes).is_valid for each in self._partitions]
+        barred = np.where(suits, 0.0, np.inf).take(self._partition_of)
         return barred, self._holding(Schedule(self.stages, 1, passes).when_full().microbatches)
 
     def _holding_of(self, passes: int) -> Floats:

@@ -118,7 +118,7 @@ def _swaps(branch: Branch, plan: Solution, donors: Sequence[Sequence[int]]) -> l
         of_term = np.maximum(groups[sources], groups[targets])
         change = (problem.changed(plan.values, plan.picks, other.tolist(), evaluator.used) - plan.values)[:, 1:]
         seconds, size = (np.bincount(of_term, (change * each[:, 1:]).sum(1)) for each in (time, memory))
-        for group in np.unique(groups[groups > 0]).tolist():
+        for group in sorted(set(groups[groups > 0].tolist())):
             variables = np.flatnonzero(groups == group)
             swap = Swap(float(seconds[group]), float(size[group]), variables, other[variables])
             if not branch.bans or branch.allows(np.where(groups == group, other, own).tolist()):

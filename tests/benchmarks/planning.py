@@ -35,6 +35,8 @@ class Case(NamedTuple):
 
 
 LLAMA_405B = CONFIGS / "llama-3.1-405b.json", "--devices 16384 --dim batch=2048 --dim seq=8192"
+EXPERTS_256, TIGHT_EXPERTS = CONFIGS / "moe256.json", "--devices 1920 --dim batch=15360 --memory 30GiB"
+WIDE_MLP = "--devices 5040 --dim batch=5040 --dim hidden=5040"
 CASES = [
     Case("Llama sample, 8", LLAMA, "--devices 8", 4, 200),
     Case("Llama-3-8B config, 8", CONFIGS / "llama-3-8b.json", "--devices 8", 3),
@@ -44,7 +46,10 @@ CASES = [
     Case("Qwen3-235B, 768", CONFIGS / "qwen3-235b.json", "--devices 768", 10),
     Case("DeepSeek-V3, 2,048", ROOT / "tests/data/runs/models/deepseek-v3.json", "--devices 2048", 15),
     Case("T5 under a tight limit, 8", MODELS / "t5_base_2l.pt2", "--devices 8 --memory 153791078", 25, gap=0.1),
-    Case("MLP, 5,040", MLP, "--devices 5040 --dim batch=5040 --dim hidden=5040", 45, gap=0.1),
+    Case("256 experts under a tight limit, 1,920", EXPERTS_256, TIGHT_EXPERTS, 25),
+    Case("256 experts under a tight limit, any", EXPERTS_256, f"{TIGHT_EXPERTS} --target any", 45, gap=0.1),
+    Case("MLP, 5,040", MLP, WIDE_MLP, 25, gap=0.1),
+    Case("MLP, 5,040, any", MLP, f"{WIDE_MLP} --target any", 25, gap=0.1),
     Case("MLP, 2,520, bytes", MLP, "--devices 2520 --dim batch=5040 --dim hidden=5040 --cost-model bytes", 5),
     Case("Llama .pt2, 8x8", MODELS / "llama3_8b_32l.pt2", "--devices 64 --mesh 8x8", 10, 300),
     Case("transformer-12, 64", PEERS / "transformer-12.yaml", "--devices 64", 5),

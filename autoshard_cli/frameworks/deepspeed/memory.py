@@ -72,13 +72,14 @@ def _backward(engine: Engine, activations: Activations, recomputed: range) -> It
     for part, blocks, saved, own in reversed(layers):
         kept -= own
         made += part.trained
-        held = kept + saved + hidden * (own != saved)
+        held, peaks = kept + saved + hidden * (own != saved), []
+        gradient, reducing = part.largest_trained * engine.width, engine.reducing(part.largest_trained)
         for block in reversed(blocks):
-            gradient = part.largest_trained * engine.width
-            working = max(block.working + gradient, engine.reducing(part.largest_trained) - block.saved / 2)
-            # Recomputation gathers a layer's weights in the order opposite to that of fetching ahead.
-            yield moment(held, hidden + waiting + working, part.largest * (1 + (own != saved)))
+            peaks.append((held, hidden + waiting + max(block.working + gradient, reducing - block.saved / 2)))
             held -= block.saved
+        if peaks:
+            # Recomputation gathers a layer's weights in the order opposite to that of fetching ahead.
+            yield moment(*max(peaks, key=sum), part.largest * (1 + (own != saved)))
     made = sizes_of(engine.graph).trained
     working = max(hidden + 3 * waiting, engine.reducing(embedding.largest_trained))
     yield moment(kept, working + (embedding.largest * engine.width - engine.gathered(0)) * (engine.gathered(0) > 0), 0)
