@@ -54,7 +54,6 @@ class SearchContext:
         self._most_candidates = most_candidates
         self.problem = lru_cache(maxsize=512)(self._problem)
         self.stored_as = cache(self._stored_as)
-        self.ideal = cache(self._ideal)
         self._candidates = lru_cache(maxsize=1 << 14)(self._offer)
         self.pins = {
             cost_graph.site(v): Pin(f"the dataset strategy of {name!r}", where=None, repeat_left=True)
@@ -72,7 +71,7 @@ class SearchContext:
         except InputError as error:
             raise error.within(pin.subject, pin.where) from None
 
-    def _ideal(self, devices: int, passes: int) -> Floats:
+    def ideal(self, devices: int, passes: int) -> Floats:
         """Values that no placement beats: one device's, shared out perfectly and with no communication."""
         values: Floats = self.on_one_device * perfect_shares(devices, passes)
         return values

@@ -3,7 +3,7 @@
 What a mesh adds to the activations' bytes and to the sends is left out.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
@@ -37,6 +37,8 @@ class MeshBounds:
         """The meshes' axes have the same roles. With a `storage`, no parameter has another."""
         self._context, self._goal, self._stages = context, goal, stages
         self._meshes = Meshes(meshes, np.array([each.passes for each in stages]))
+        _, firsts, self._stage_of = np.unique([id(each) for each in stages], return_index=True, return_inverse=True)
+        self._distinct = [stages[first] for first in firsts]
         self._storages = context.storages if storage is None else context.stored_as(storage)
         self._occurrences, self._is_common = terms.occurrences, terms.is_common
         self._first_of_kind = context.cost_graph.kinds[context.cost_graph.term_keys[0]]
@@ -47,13 +49,13 @@ class MeshBounds:
         subjects = (term.subject for term in self._context.cost_graph.terms)
         sizes = self._occurrences * [s.site.port_bytes(1)[s.port] if isinstance(s, Stored) else 0 for s in subjects]
         is_notable = np.bincount(self._first_of_kind, sizes)[self._first_of_kind] > _NOTABLE * sizes.sum()
-        weights = np.stack([each.weights for each in self._stages], -1) * _NOT_REDONE[:, None]
-        bounds = np.array([each.starts.min(1) for each in self._stages]).T
-        for term in np.flatnonzero(is_notable).tolist():
+        weights = self._by_mesh(lambda stage: stage.weights * _NOT_REDONE)
+        bounds = self._by_mesh(lambda stage: stage.starts.min(1))
+        ideal = self._by_mesh(lambda stage: stage.ideal[:, is_notable].T)
+        for term, shared in zip(np.flatnonzero(is_notable).tolist(), ideal, strict=True):
             (sums, barred, _), own = self._table(term), weights[:, int(self._is_common[term])]
             least = (np.einsum("psm,szcm->pzcm", own, sums) + barred).min((1, 2))
-            ideal = np.array([each.ideal[:, term] for each in self._stages]).T
-            bounds += self._occurrences[term] * least - (own * ideal).sum(1)
+            bounds += self._occurrences[term] * least - (own * shared).sum(1)
         return bounds.max(0), bounds.argmax(0)
 
     def by_elimination(self, prices: Sequence[int]) -> list[Floats]:
@@ -73,6 +75,10 @@ class MeshBounds:
                 stage = self._stages[mesh]
                 bounds[mesh] = np.maximum(bounds[mesh], stage.starts[at] + low + stage.redone * (high - low))
         return bounds
+
+    def _by_mesh(self, figures: Callable[[MeanStage], Floats]) -> Floats:
+        """With a last axis for the meshes. Many of them have one schedule."""
+        return np.stack([figures(stage) for stage in self._distinct], -1).take(self._stage_of, -1)
 
     def _excess(self, meshes: list[int], prices: Ints, counted: Ints | int) -> Floats:
         """For some of the meshes: the least weighted sum of the terms, above that of perfect sharing."""

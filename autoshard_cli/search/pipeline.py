@@ -14,7 +14,7 @@ from autoshard_cli.schedule.one_f_one_b import Schedule
 from autoshard_cli.search.analysis import GraphAnalysis
 from autoshard_cli.sharding.layout import Floats, Ints
 
-_MOST_UNITS = 1024
+_MOST_UNITS = 256
 
 
 @dataclass(frozen=True, eq=False)

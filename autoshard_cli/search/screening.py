@@ -15,7 +15,7 @@ from autoshard_cli.search.tasks import MeshTask, ScheduleChoice, Task, Unbounded
 from autoshard_cli.sharding.mesh import AxisUse, Mesh
 
 _ROUNDING = 1 + 1e-9
-_BATCHES = {Effort.WEIGHING: 1024, Effort.BOUNDING: 256}
+_BATCHES = {Effort.WEIGHING: 4096, Effort.BOUNDING: 512}
 _FEW = 3  # meshes, which are as quickly solved one by one
 _SHARING_WORK = 400_000
 

@@ -47,7 +47,7 @@ CASES = [
     Case("DeepSeek-V3, 2,048", ROOT / "tests/data/runs/models/deepseek-v3.json", "--devices 2048", 15),
     Case("T5 under a tight limit, 8", MODELS / "t5_base_2l.pt2", "--devices 8 --memory 153791078", 25, gap=0.1),
     Case("256 experts under a tight limit, 1,920", EXPERTS_256, TIGHT_EXPERTS, 25),
-    Case("256 experts under a tight limit, any", EXPERTS_256, f"{TIGHT_EXPERTS} --target any", 45, gap=0.1),
+    Case("256 experts under a tight limit, any", EXPERTS_256, f"{TIGHT_EXPERTS} --target any", 25, gap=0.1),
     Case("MLP, 5,040", MLP, WIDE_MLP, 25, gap=0.1),
     Case("MLP, 5,040, any", MLP, f"{WIDE_MLP} --target any", 25, gap=0.1),
     Case("MLP, 2,520, bytes", MLP, "--devices 2520 --dim batch=5040 --dim hidden=5040 --cost-model bytes", 5),
