@@ -20,6 +20,8 @@ def _rounded(figure: float) -> float:
 
 Figure = Annotated[float, Field(allow_inf_nan=False), AfterValidator(_rounded)]
 
+NO_PIPELINE = "no pipeline"  # among the words of `Plan.space`, where the framework runs none on such a graph
+
 Map = list[int | list[int]]
 """For each dimension: -1 if uncut, else the axis that cuts it, or several axes, major first."""
 

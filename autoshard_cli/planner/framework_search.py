@@ -6,7 +6,7 @@ from math import inf
 
 from autoshard_cli.cost.channels import Channel
 from autoshard_cli.errors import InputError
-from autoshard_cli.plan.schema import Configuration, Plan
+from autoshard_cli.plan.schema import NO_PIPELINE, Configuration, Plan
 from autoshard_cli.planner.assemble import Proof, assemble
 from autoshard_cli.planner.baselines import baseline_rows, data_parallel, describe
 from autoshard_cli.planner.configuration import asked_configuration, configuration_of
@@ -208,7 +208,7 @@ class FrameworkSearch:
         request = self.request
         is_open = request.stages == "auto" and request.devices > 1 and not request.by_recipe
         if is_open and not request.admits(stages=2):
-            words.append(f"no pipeline, since {request.framework.title} runs none here (--target any searches them)")
+            words.append(f"{NO_PIPELINE}, since {request.framework.title} runs none here (--target any searches them)")
         if any(len(offered) > 1 for offered in self.setup.storages.values()):
             words.append("every ZeRO level" if self.request.by_recipe else "storage by parameter")
         if self.request.options.settings.epsilon:

@@ -4,11 +4,12 @@ import json
 from collections.abc import Iterator
 
 from autoshard_cli import figures
-from autoshard_cli.plan.schema import Plan, PlannedOp, TensorUse
+from autoshard_cli.plan.schema import NO_PIPELINE, Plan, PlannedOp, TensorUse
 from autoshard_cli.report.document import Block, Code, Toned
 from autoshard_cli.report.folding import fold, folded_names, tensor_places
 
 _ROUNDING = 1e-9
+_MUCH = 1 / 3  # of a step
 
 
 def cautions(plan: Plan) -> Iterator[Block]:
@@ -28,6 +29,11 @@ def cautions(plan: Plan) -> Iterator[Block]:
         yield Toned(f"Gradient scale {alike[0].gradient_scale:g}, not 1, for {names}.", "warning")
     if own := figures.names([op.name for op in plan.ops if op.keeps_own_result]):
         yield Toned(f"Each device keeps its own result of {own}: cross_batch skips the reduction.", "warning")
+    syncing = plan.cost.time.get("gradient_sync", 0.0)
+    if plan.alternatives and NO_PIPELINE in plan.space and syncing > _MUCH * plan.cost.step_seconds:
+        share = figures.percent(syncing / plan.cost.step_seconds)
+        advice = "A pipeline may save that, but cannot be exported for this graph: --target any searches them."
+        yield Toned(f"Adding up gradients takes {share} of a step. {advice}", "warning")
     if plan.cost.unchecked:
         yield Toned(f"The time is unchecked: no comparable run had {', or '.join(plan.cost.unchecked)}.", "warning")
 

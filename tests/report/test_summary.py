@@ -10,6 +10,7 @@ from autoshard_cli.report.phrases import layout_text, levels_text, recipe_text
 from autoshard_cli.report.summary import summary
 from autoshard_cli.report.terminal import render_terminal
 from tests.graphs import CONFIGS
+from tests.search.narrowing import recommender_of
 
 COMMAND = (
     "autoshard export models/llama/config.json --devices 16384 --dim batch=2048,seq=8192 --to megatron -o flags.sh"
@@ -96,3 +97,11 @@ def test_the_answer_says_what_padding_adds():
 def test_the_answer_gives_the_zero_level_that_is_launched_even_without_replicas():
     graph = api.load(CONFIGS / "llama-3-8b.json", dims={"layers": 1, "batch": 1})
     assert "ZeRO 1," in answer(api.plan(graph, devices=2, recipe="tp=2", zero=1, target="megatron"))
+
+
+def test_the_answer_says_where_a_pipeline_that_no_framework_runs_would_be_faster():
+    graph = recommender_of([2_000_003] * 4, batch=65536, width=1024)
+    launchable, unbound = (api.plan(graph, devices=10, target=target) for target in ("auto", "any"))
+    assert unbound.schedule.stages > 1 and unbound.cost.step_seconds < launchable.cost.step_seconds / 1.5
+    assert "--target any searches them" in answer(launchable, width=600)
+    assert "--target any" not in answer(api.plan(graph, devices=1), width=600)
