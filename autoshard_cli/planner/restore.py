@@ -92,7 +92,7 @@ def _evaluator(cost_graph: CostGraph, saved: Plan) -> StepEvaluator:
         sources = [graph.producers[name][0] for name in op.inputs if name in graph.producers]
         if any(chunks[at] > chunks[position] for at in sources if at not in graph.constant_ops):
             raise InputError(f"operator {op.name!r} reads a result of a later stage")
-        if op.stage not in (None, chunks[position] % stages):
+        if stages > 1 and op.stage not in (None, chunks[position] % stages):  # one stage sets the pins aside
             raise InputError(f"operator {op.name!r} is now pinned to another stage", None, op.where)
     partition = Partition.of(graph, stages, interleave, np.array(chunks, np.int64))
     mode = saved.schedule.recompute

@@ -145,7 +145,12 @@ def by_layers(analysis: GraphAnalysis, counts: Sequence[int], stages: int) -> Pa
     starts = [0, *(min(edges[layers], _last_cut(analysis)) for layers in accumulate(counts[:-1]))]
     if any(start >= end for start, end in pairwise([*starts, len(analysis.sites)])):
         raise InputError("stage_layers leaves a chunk with nothing to run")
-    return _from_starts(tuple(starts), analysis.graph, stages, len(counts) // stages)
+    partition = _from_starts(tuple(starts), analysis.graph, stages, len(counts) // stages)
+    for op, stage in zip(analysis.graph.ops, partition.stage_of.tolist(), strict=True):
+        if stages > 1 and op.stage not in (None, stage):
+            cause = f"operator {op.name!r} is pinned to stage {op.stage}, but stage_layers puts it on stage {stage}"
+            raise InputError(cause, "Leave out one of the two.", op.where)
+    return partition
 
 
 def pinned(graph: Graph, stages: int) -> Partition:

@@ -198,6 +198,27 @@ def test_stages_add_up_a_tied_gradient_before_they_publish_the_weight(zero):
     assert api.verify(graph, plan).passed
 
 
+def pinned_to_stages(*stages):
+    names = ["x", *(f"y{at}" for at in range(len(stages)))]
+    ops = [op(names[at + 1], "MatMul", names[at], f"w{at}", stage=stage) for at, stage in enumerate(stages)]
+    return load(document({"x": [8, 8]}, {f"w{at}": [8, 8] for at in range(len(stages))}, *ops))
+
+
+@pytest.mark.parametrize("options", [{"pipeline": 1}, {"mesh": "2"}, {"recipe": "dp=2"}])
+def test_a_plan_of_one_stage_opens_again_though_the_graph_pins_two(options, tmp_path):
+    graph, path = pinned_to_stages(0, 1), tmp_path / "plan.json"
+    plan = api.plan(graph, devices=2, **options)
+    path.write_text(api.to_json(plan))
+    assert api.plan(graph, plan=path).cost.step_seconds == pytest.approx(plan.cost.step_seconds)
+
+
+def test_stage_layers_must_agree_with_the_pins():
+    graph = pinned_to_stages(0, 0, 1)
+    assert [each.stage for each in api.plan(graph, devices=2, set={"stage_layers": "2,1"}).ops] == [0, 0, 1]
+    with pytest.raises(api.InputError, match="'y1' is pinned to stage 0, but stage_layers puts it on stage 1"):
+        api.plan(graph, devices=2, set={"stage_layers": "1,2"})
+
+
 @pytest.mark.parametrize("options", [{"recipe": "dp=4,tp=4"}, {"mesh": "4x4"}, {"mesh": "2x4", "pipeline": 2}])
 def test_a_shape_for_another_device_count_names_that_count(options):
     with pytest.raises(api.InputError, match="Give --devices 16"):
