@@ -163,6 +163,13 @@ class SearchContext:
         return Candidates(site, passes, [*families_of(site.rule, extra), *offered.families])
 
     @cached_property
+    def variables_under_pins(self) -> frozenset[int]:
+        """Those that are pinned, and the views beside them."""
+        variables = self.cost_graph.variables
+        pinned = (at for at, site in enumerate(variables) if isinstance(site, Site) and site.pin is not None)
+        return frozenset([*pinned, *self._pinned_neighbours])
+
+    @cached_property
     def _pinned_neighbours(self) -> dict[int, tuple[tuple[int, Site, int], ...]]:
         """A view is offered the layouts of the pins beside it, which need not fit the mesh."""
         found: dict[int, tuple[tuple[int, Site, int], ...]] = {}

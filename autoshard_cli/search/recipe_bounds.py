@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, lru_cache
+from math import gcd, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from autoshard_cli.cost.channels import Channel, Costs
 from autoshard_cli.cost.model import Replicas
 from autoshard_cli.search.context import SearchContext, perfect_shares
 from autoshard_cli.search.cost_graph import CostGraph, Term
-from autoshard_cli.search.drafts import Decided, Drafts, degrees_of
+from autoshard_cli.search.drafts import CONTEXTS, Decided, Drafts, degrees_of
 from autoshard_cli.search.pipeline_table import FIGURES, PipelineTable, add_figures, checkpoints
 from autoshard_cli.sharding.layout import Floats, Ints
 from autoshard_cli.sharding.matrices import distinct_rows
@@ -89,7 +90,7 @@ class RecipeBounds:
     def __init__(self, context: SearchContext) -> None:
         self.context = context
         self.storages: list[Storage] = []  # which drafts name by their place
-        self._kinds = kinds = _kinds_of(context.cost_graph)
+        self._kinds = kinds = _kinds_of(context.cost_graph, context.variables_under_pins)
         self.has_experts = bool(kinds.experts)
         self._activations = Part(kinds.activations, self._cost_activations)
         self._experts = Part(kinds.experts, self._cost_activations)
@@ -108,9 +109,7 @@ class RecipeBounds:
 
         `sent` has the kinds that the drafts' stages may send.
         """
-        if self.context.pins:  # they override the recipe's placements
-            return [self._ideal(drafts, tuple(range(len(self._kinds.terms))))]
-        kinds, found, open_kinds = self._kinds, [], []
+        kinds, found, open_kinds = self._kinds, [], list(self._kinds.pinned)
         has_recipe, has_storage = Decided.RECIPE in decided, Decided.STORAGE in decided
         if Decided.GRID in decided:
             found.append(self._among_experts(drafts))
@@ -137,8 +136,20 @@ class RecipeBounds:
     def _outside_experts(self, drafts: Drafts) -> Known:
         """One replica on its share of the batch, since more replicas make nothing in it cheaper."""
         dp, tp, _, cp, _, _, sp, context, passes = drafts[:9]
-        one = np.ones_like(dp)
-        return Known(self._activations, self._activations.columns(one, tp, one, cp, one, one, sp, context, passes * dp))
+        one, (ep, etp) = np.ones_like(dp), self._grid_within(drafts, tp * cp)
+        return Known(self._activations, self._activations.columns(one, tp, one, cp, ep, etp, sp, context, passes * dp))
+
+    def _grid_within(self, drafts: Drafts, devices: Ints) -> tuple[Ints, Ints]:
+        """The `ep` and `etp` among so many innermost devices, where they matter outside the experts, and elsewhere 1.
+
+        They split `tp` and `cp` into smaller axes, and one of those may cut a dimension that the whole degree cannot.
+        """
+        structure, cuts = self.context.analysis.structure, drafts.tp * drafts.cp
+        leaves_rest = (self._kinds.widest_tp % drafts.tp > 0) | (structure.sequence.extent % cuts > 0)
+        leaves_rest |= (drafts.context == CONTEXTS.index("heads")) & (structure.head_groups % cuts > 0)
+        devices = np.where(leaves_rest, devices, 1)
+        etp = np.gcd(drafts.etp, devices)
+        return np.gcd(drafts.ep, devices // etp), etp
 
     def _whole_stage(self, drafts: Drafts, sent: Iterable[int]) -> Known:
         """What depends on the other replicas, or on where the next stage is."""
@@ -146,7 +157,7 @@ class RecipeBounds:
         one, known = np.ones_like(dp), self._kinds
         kinds = tuple(sorted({*known.across_replicas, *known.checkpoints, *known.arrivals.intersection(sent)}))
         part = self._in_stage.setdefault(kinds, Part(kinds, self._cost_activations))
-        return Known(part, part.columns(dp, tp, one, cp, one, one, sp, context, passes))
+        return Known(part, part.columns(dp, tp, one, cp, *self._grid_within(drafts, tp * cp), sp, context, passes))
 
     def _among_experts(self, drafts: Drafts) -> Known:
         """In the fewest replicas that hold the grid. The plainest recipe stands for any on that grid."""
@@ -160,7 +171,7 @@ class RecipeBounds:
         one = np.ones_like(dp)
         if not self._kinds.sequence_cuts_parameters:
             dp, cp, sp, context = dp * cp, one, one, 0 * one
-        keys = dp, tp, one, cp, one, one, sp, context, passes, storage, shard_devices // tp
+        keys = dp, tp, one, cp, *self._grid_within(drafts, tp * cp), sp, context, passes, storage, shard_devices // tp
         return Known(self._parameters, self._parameters.columns(*keys))
 
     def _parameters_of_experts(self, drafts: Drafts) -> Known:
@@ -224,8 +235,11 @@ def _layouts(keys: bytes, head_groups: int) -> RecipeLayouts:
 class _Kinds:
     """The kinds of term in each part."""
 
-    def __init__(self, cost_graph: CostGraph) -> None:
+    def __init__(self, cost_graph: CostGraph, under_pins: frozenset[int]) -> None:
         self._cost_graph = cost_graph
+        # A pin overrides the recipe's placement, so these are only ever bounded by perfect sharing.
+        is_pinned = [not under_pins.isdisjoint(term.scope) for term in cost_graph.terms]
+        self.pinned = sorted(set(cost_graph.term_keys[0][is_pinned].tolist()))
         self.terms = [cost_graph.terms[term] for term in cost_graph.kinds]
         between_layers = set(cost_graph.term_keys[0][cost_graph.occurrences[0][checkpoints(cost_graph)]].tolist())
         activations, self.experts = self._by_side(_is_activation)
@@ -243,13 +257,19 @@ class _Kinds:
             s.site.mixes or (s.site.sequence is not None and s.site.incidence[s.site.sequence, s.port]) for s in stored
         )
 
+    @cached_property
+    def widest_tp(self) -> int:
+        """It divides the heads, width or vocabulary of every operator outside the experts."""
+        sites = (site for site, _ in self.terms if isinstance(site, Site) and site.model and site.expert is None)
+        return gcd(*(prod(site.rule.factors[factor].size for factor in site.model) for site in sites))
+
     def _by_side(self, wanted: Callable[[Term], bool]) -> tuple[list[int], list[int]]:
         """Those wholly outside the experts, and those wholly among them."""
         found: tuple[list[int], list[int]] = [], []
         for kind, term in enumerate(self.terms):
             sites = (self._cost_graph.variables[variable] for variable in term.scope)
             sides = {site.expert is not None for site in sites if isinstance(site, Site)}
-            if len(sides) == 1 and wanted(term):
+            if len(sides) == 1 and wanted(term) and kind not in self.pinned:
                 found[sides.pop()].append(kind)
         return found
 

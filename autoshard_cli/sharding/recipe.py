@@ -134,7 +134,8 @@ def _candidates(layout: RecipeLayout, site: Site, passes: int) -> Candidates:
     choices = tuple([(*_choices(job, site), REPEAT) for job in _jobs(layout)])
     if layout.axes and choices[0][:1] == (site.batch,) and layout.axes[0].dense is Degree.DP:
         replicas = layout.axes[0].size
-        if shares_out(site, passes * replicas):
+        guides_etp = site.expert is not None and layout.axes[0].expert is Degree.EP and layout.degree(Degree.ETP) > 1
+        if shares_out(site, passes * replicas) and not guides_etp:
             return _candidates(layout._replace(axes=layout.axes[1:]), site, passes * replicas).replicated(replicas)
     return _first_valid(site, passes, layout.matrix, choices)
 
@@ -184,13 +185,14 @@ def _wanted(job: AxisJob, site: Site) -> tuple[int | None, ...]:
 
 
 def _among_experts(job: AxisJob, site: Site, tokens: int | None) -> tuple[int | None, ...]:
+    cuts_tokens = job.sequence_parallel or job.dense is not Degree.TP
     if site.rule.with_role(Role.EXPERTS) and not site.rule.work:
         # Dispatch and combine see the tokens as the layer does. Where `ep` and `etp` both cut one dimension of those,
         # `etp` moves to the features, so that it stays out of the way of the AllToAll.
-        if job.expert is Degree.ETP and job.is_beside_ep:
-            return site.rule.inputs[0][-1]
+        if job.expert is Degree.ETP and cuts_tokens and job.is_beside_ep:
+            return (*site.rule.inputs[0][-1], tokens)
     elif job.expert is Degree.EP:
         return (site.expert,)
     elif job.expert is Degree.ETP:
         return site.model
-    return (tokens,) if job.sequence_parallel or job.dense is not Degree.TP else ()
+    return (tokens,) if cuts_tokens else ()

@@ -1,5 +1,6 @@
 """The search over recipes against every one of its plans, each costed by the evaluator alone."""
 
+import numpy as np
 import pytest
 
 from autoshard_cli.plan.options import Options
@@ -11,6 +12,7 @@ from autoshard_cli.readers.topology_file import read_topology
 from autoshard_cli.search.drafts import Setting
 from autoshard_cli.search.pipeline_table import figures_of
 from autoshard_cli.search.recipes import RecipeSearch
+from autoshard_cli.search.sieve import Sieve
 from autoshard_cli.search.solution import Solution
 from autoshard_cli.sharding.recipe import layout_of
 from autoshard_cli.sharding.storage import Storage
@@ -67,3 +69,39 @@ def test_the_fastest_and_the_smallest_recipe_under_any_limit(config, target):
         assert RecipeSearch(setup.timed_recipes, space, limit).fastest().outcome.seconds == pytest.approx(
             best, rel=1e-9
         )
+
+
+WIDE = MIXTRAL | {"num_attention_heads": 16, "num_key_value_heads": 4, "num_hidden_layers": 1}
+
+
+def finished_drafts(config, **options):
+    options = Options.model_validate({"pipeline": 1, "zero": 1, "recompute": "none"} | options)
+    request = Request.of(workload_of(load(config, batch=8), read_topology(None, 8), options), "any")
+    setup = Setup(request)
+    space = AdmittedRecipes(Recipes(request), Schedules(request, setup.timed), must_run=False)
+    sieve, drafts = Sieve(setup.timed_recipes, space, np.inf, by_memory=False), []
+    while sieve.lowest < np.inf:
+        drafts += sieve.advance()
+    for draft in drafts:
+        problem = setup.timed.problem(layout_of(draft.degrees, 4), 8, draft.passes, draft.storage)
+        yield (
+            draft,
+            Solution.of(None, problem, setup.timed.evaluator(*space.table(1).rows[0]), [0] * len(problem.domains)),
+        )
+
+
+@pytest.mark.parametrize("vocabulary", [4096, 4098])
+def test_no_bound_is_above_its_recipe_however_the_experts_split_its_axes(vocabulary):
+    """Half of `tp=4` divides the second vocabulary, and half of it the heads that `cp=2` leaves."""
+    for draft, plan in finished_drafts(WIDE | {"vocab_size": vocabulary}, settings={"grad_accumulation_step": 1}):
+        true = figures_of(plan.problem.cost_graph.least_by_kind(plan.values))
+        assert (draft.figures() <= true * (1 + 1e-9))[:, :5].all(), (
+            draft.degrees
+        )  # the rest count only where they are used
+        assert draft.bound <= plan.outcome.seconds * (1 + 1e-9), draft.degrees
+
+
+def test_a_pinned_input_leaves_the_bounds_on_the_rest_tight():
+    """Or else every recipe is costed whole, which takes minutes on a large model."""
+    for draft, plan in finished_drafts(WIDE, recipe={"dp": 2, "tp": 4, "ep": 4}, settings={"full_batch": True}):
+        assert 0.85 * plan.outcome.seconds < draft.bound <= plan.outcome.seconds * (1 + 1e-9)
