@@ -20,12 +20,8 @@ from autoshard_cli.sharding.moves import Moves
 from autoshard_cli.sharding.site import Use
 from autoshard_cli.sharding.storage import Action, Event
 
-_PHASES = (
-    (GATHER, 0),
-    (REDUCE, 0),
-    (ALL_TO_ALL, 1),
-    (GATHER, 2),
-)  # of a move: its pattern, and if it sums, exchanges or gathers
+_SUMS, _EXCHANGES, _GATHERS = range(3)
+_PHASES = ((GATHER, _SUMS), (REDUCE, _SUMS), (ALL_TO_ALL, _EXCHANGES), (GATHER, _GATHERS))  # a move's pattern and job
 
 
 class TimeModel:

@@ -1,7 +1,6 @@
 """The ways to cut a graph into so many stages and their chunks, and what each may recompute."""
 
 from functools import cache, cached_property
-from itertools import compress
 
 import numpy as np
 
@@ -31,9 +30,8 @@ class Pipelines:
         self.interleaves = cache(self._chunks_tried)
         self.most_stages = self._most_parts(_MOST_STAGES_IN_LAYERS)
 
-    def _pipelines_of(self, stages: int, even: bool) -> tuple[Pipeline, ...]:
-        """With `even`, for recipes."""
-        partitions = [each for n in self.interleaves(stages) for each in self._partitions(stages, n, even)]
+    def _pipelines_of(self, stages: int, for_recipes: bool) -> tuple[Pipeline, ...]:
+        partitions = [each for n in self.interleaves(stages) for each in self._partitions(stages, n, for_recipes)]
         return tuple(Pipeline(partition, self._amounts(partition)) for partition in partitions)
 
     def recut(self, plan: Solution) -> tuple[Pipeline, ...]:
@@ -45,7 +43,7 @@ class Pipelines:
         def slowest(each: Partition) -> float:
             return float(np.bincount(each.stage_of, seconds).max())
 
-        fixed = min(slowest(each.partition) for each in self.of(stages, even=False))
+        fixed = min(slowest(each.partition) for each in self.of(stages, for_recipes=False))
         if fixed <= _WORTH_A_RECUT * seconds.sum() / stages:
             return ()
         found = (pipeline.balanced(self.analysis, seconds, stages, each) for each in self.interleaves(stages))
@@ -99,14 +97,14 @@ class Pipelines:
         tried = {*_INTERLEAVES, *equal, self._layers // stages, most}
         return sorted(n for n in tried if n == 1 or 1 < n <= most)
 
-    def _partitions(self, stages: int, interleave: int, even: bool) -> list[Partition]:
+    def _partitions(self, stages: int, interleave: int, for_recipes: bool) -> list[Partition]:
         """A framework that runs recipes ends its stages only between layers."""
-        found = dict.fromkeys(filter(None, self._cuts(stages, interleave, even)))
+        found = dict.fromkeys(filter(None, self._cuts(stages, interleave, for_recipes)))
         if stages > 1 and self.request.framework.layouts == "recipes":
             return [partition for partition in found if layers_by_chunk(self.analysis.structure, partition)]
         return list(found)
 
-    def _cuts(self, stages: int, interleave: int, even: bool) -> list[Partition | None]:
+    def _cuts(self, stages: int, interleave: int, for_recipes: bool) -> list[Partition | None]:
         request, context = self.request, self.context
         if counts := request.options.settings.stage_layers:
             given = pipeline.by_layers(self.analysis, counts, stages)
@@ -114,16 +112,15 @@ class Pipelines:
         if not self.cuts_freely(stages):
             only = pipeline.pinned(request.graph, stages) if stages > 1 else pipeline.whole(request.graph)
             return [only] if interleave == 1 else []
-        equal = pipeline.even(self.analysis, stages, interleave) if even else None
+        equal = pipeline.even(self.analysis, stages, interleave) if for_recipes else None
         if equal and request.options.recipe and not request.habits.balances_stages:
             return [equal]  # a hand recipe shares its layers out equally
         loads = [context.operator_seconds]
         if not request.plain and not request.options.recipe and context.operator_bytes.any():
             loads.append(context.operator_bytes)
         found = [equal, *(pipeline.balanced(self.analysis, each, stages, interleave) for each in loads)]
-        if even and stages * interleave <= self._layers:  # not every framework runs a chunk without a layer
-            bare = (cut and 0 in layers_by_chunk(self.analysis.structure, cut) for cut in found[1:])
-            found += [
-                pipeline.balanced(self.analysis, each, stages, interleave, True) for each in compress(loads, list(bare))
-            ]
+        if for_recipes and stages * interleave <= self._layers:  # not every framework runs a chunk without a layer
+            for load, cut in zip(loads, found[1:], strict=True):
+                if cut and 0 in layers_by_chunk(self.analysis.structure, cut):
+                    found.append(pipeline.balanced(self.analysis, load, stages, interleave, layer_in_each=True))
         return found

@@ -151,7 +151,7 @@ class AdmittedRecipes:
         return {replicas for replicas in counts if self._schedules.suits(passes, replicas, stages)}
 
     def _table(self, stages: int) -> PipelineTable | None:
-        pipelines = self._schedules.pipelines.of(stages, even=True)
+        pipelines = self._schedules.pipelines.of(stages, for_recipes=True)
         return table_of(self._schedules.context.cost_graph, pipelines) if pipelines else None
 
     def _storages_with(self, stages: int) -> list[Storage]:

@@ -27,12 +27,12 @@ class Schedules:
         found = []
         for count in stages:
             interleaves = self.pipelines.interleaves(count)
-            if len(stages) == 1 and not self.pipelines.of(count, even=False):
+            if len(stages) == 1 and not self.pipelines.of(count, for_recipes=False):
                 continue
             by_replicas: dict[tuple[int, int], list[tuple[int, Space | Chosen]]] = {}
             for place, space in enumerate(spaces(self.request.devices // count)):
                 by_replicas.setdefault(self._replicas(space, count), []).append((place, space))
-            pipelines = partial(self.pipelines.of, count, even=False)
+            pipelines = partial(self.pipelines.of, count, for_recipes=False)
             recut = (
                 self.pipelines.recut
                 if self.pipelines.cuts_freely(count) and self.request.options.search == "dp"
@@ -71,7 +71,7 @@ class Schedules:
     def refusal(self) -> InputError:
         """Why the options leave no schedule at all."""
         request, batch = self.request, self.analysis.batch.size
-        if request.stages != "auto" and not self.pipelines.of(request.stages, even=False):
+        if request.stages != "auto" and not self.pipelines.of(request.stages, for_recipes=False):
             if request.framework.layouts == "recipes":
                 layers = len(self.analysis.structure.layers)
                 cause = f"{request.framework.title} ends stages between layers, and the model has {layers}"

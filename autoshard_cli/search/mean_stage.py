@@ -15,9 +15,9 @@ from autoshard_cli.search.pipeline_table import PipelineTable
 from autoshard_cli.sharding.layout import Bools, Floats
 
 SUMS = (PASS, ONCE, STATIC, REDONE)  # of a term's channels: each has a weight
-PRICES = np.array(
-    [0, 0.03, 0.06, 0.1, 0.16, 0.25, 0.4, 0.7, 1.5, 4, 16]
-)  # of all the memory, in perfectly shared steps
+_PASS, _ONCE, _STATIC, _REDONE = range(len(SUMS))
+# Of all the memory, in perfectly shared steps.
+PRICES = np.array([0, 0.03, 0.06, 0.1, 0.16, 0.25, 0.4, 0.7, 1.5, 4, 16])
 _MANY_LAYERS = 16
 
 
@@ -51,14 +51,16 @@ class MeanStages:
             sizes = table.stage_bytes(figures, passes)
             spare = limit - (_largest_with_share(sizes, shares >= 1 / stages) * sizes).sum(0)
             prices = PRICES * seconds.min() / limit
-        weights = np.empty((len(prices), 2, len(SUMS)))
-        weights[:, 1] = stretch, 1 / stages, 0, redone.max()
-        weights[:, 1, 2] = prices / stages
-        weights[:, 0] = weights[:, 1] * (stages == 1, 1, stages == 1, 0)
+        weights = np.zeros((len(prices), 2, len(SUMS)))
+        rare, common = weights[:, 0], weights[:, 1]
+        common[:, _PASS], common[:, _STATIC], common[:, _REDONE] = stretch, prices / stages, redone.max()
+        weights[..., _ONCE] = 1 / stages
+        if stages == 1:  # otherwise the slowest and the fullest stage may have no rare term
+            rare[:, _PASS], rare[:, _STATIC] = common[:, _PASS], common[:, _STATIC]
 
         values = self._context.ideal(self._context.devices // stages, passes)
         ideal = np.array([values[:, channels].sum(1) for channels in SUMS]) * self.occurrences
-        starts = seconds + ideal[1].sum() / stages - prices[:, None] * spare
+        starts = seconds + ideal[_ONCE].sum() / stages - prices[:, None] * spare
         return MeanStage(passes, ideal, weights, starts, redone / (redone.max() or 1))
 
 

@@ -206,9 +206,8 @@ def _plan(source_roles: bytes, sources: int, target_roles: bytes, targets: int, 
     target, target_row = _distinct(target_roles, targets)
     axes = range(source.shape[1])
     bit = np.int32(1) << np.arange(len(axes), dtype=np.int32)
-    roles = np.arange(
-        max(source.max(initial=0), target.max(initial=0)) + 3
-    )  # the last two are for PARTIAL and REPLICATED
+    last_dim = max(source.max(initial=0), target.max(initial=0))
+    roles = np.arange(last_dim + 3)  # the last two are for PARTIAL and REPLICATED
     source_dims = ((source[:, None, :] == roles[:, None]) * bit).sum(2, dtype=np.int32)
     target_dims = ((target[:, None, :] == roles[:, None]) * bit).sum(2, dtype=np.int32)
     source_mates = np.take_along_axis(source_dims, source, 1)[:, None, :]

@@ -66,7 +66,7 @@ def test_unequal_chunks_stall_as_they_do_in_a_simulation(config, stages):
     request = Request.of(workload_of(graph, read_topology(None, stages), Options()), "megatron")
     flops = [op.rule.flops * op.rule.work.density if op.rule.work else 0 for op in request.graph.ops]
     found = []
-    for partition, _ in Pipelines(request, Setup(request).timed).of(stages, even=True):
+    for partition, _ in Pipelines(request, Setup(request).timed).of(stages, for_recipes=True):
         by_stage = np.bincount(partition.stage_of, flops)
         found.append((partition.turns(4 * stages, by_stage.argmax()) @ by_stage, partition))
     best = min(predicted for predicted, _ in found)
