@@ -136,20 +136,21 @@ class RecipeBounds:
     def _outside_experts(self, drafts: Drafts) -> Known:
         """One replica on its share of the batch, since more replicas make nothing in it cheaper."""
         dp, tp, _, cp, _, _, sp, context, passes = drafts[:9]
-        one, (ep, etp) = np.ones_like(dp), self._grid_within(drafts, tp * cp)
+        one, (ep, etp) = np.ones_like(dp), self._splits(drafts, cp, context)
         return Known(self._activations, self._activations.columns(one, tp, one, cp, ep, etp, sp, context, passes * dp))
 
-    def _grid_within(self, drafts: Drafts, devices: Ints) -> tuple[Ints, Ints]:
-        """The `ep` and `etp` among so many innermost devices, where they matter outside the experts, and elsewhere 1.
+    def _splits(self, drafts: Drafts, cp: Ints, context: Ints) -> tuple[Ints, Ints]:
+        """An `ep` and `etp` that split `tp` and `cp` into the same axes as the drafts' own; 1 where that cannot matter.
 
-        They split `tp` and `cp` into smaller axes, and one of those may cut a dimension that the whole degree cannot.
+        Such an axis may cut a dimension that the whole degree does not divide, outside the experts too.
         """
-        structure, cuts = self.context.analysis.structure, drafts.tp * drafts.cp
-        leaves_rest = (self._kinds.widest_tp % drafts.tp > 0) | (structure.sequence.extent % cuts > 0)
-        leaves_rest |= (drafts.context == CONTEXTS.index("heads")) & (structure.head_groups % cuts > 0)
-        devices = np.where(leaves_rest, devices, 1)
-        etp = np.gcd(drafts.etp, devices)
-        return np.gcd(drafts.ep, devices // etp), etp
+        structure, tp, cuts = self.context.analysis.structure, drafts.tp, drafts.tp * cp
+        matters = (self._kinds.widest_tp % tp > 0) | (structure.sequence.extent % cuts > 0)
+        matters |= (context == CONTEXTS.index("heads")) & (structure.head_groups % cuts > 0)
+        inner, outer = np.gcd(drafts.etp, cuts), np.gcd(drafts.ep * drafts.etp, cuts)  # devices within each split
+        inner = np.where(matters & (inner != tp) & (inner != cuts), inner, 1)
+        outer = np.where(matters & (outer != tp) & (outer != cuts), outer, inner)
+        return outer // inner, inner
 
     def _whole_stage(self, drafts: Drafts, sent: Iterable[int]) -> Known:
         """What depends on the other replicas, or on where the next stage is."""
@@ -157,7 +158,7 @@ class RecipeBounds:
         one, known = np.ones_like(dp), self._kinds
         kinds = tuple(sorted({*known.across_replicas, *known.checkpoints, *known.arrivals.intersection(sent)}))
         part = self._in_stage.setdefault(kinds, Part(kinds, self._cost_activations))
-        return Known(part, part.columns(dp, tp, one, cp, *self._grid_within(drafts, tp * cp), sp, context, passes))
+        return Known(part, part.columns(dp, tp, one, cp, *self._splits(drafts, cp, context), sp, context, passes))
 
     def _among_experts(self, drafts: Drafts) -> Known:
         """In the fewest replicas that hold the grid. The plainest recipe stands for any on that grid."""
@@ -171,7 +172,7 @@ class RecipeBounds:
         one = np.ones_like(dp)
         if not self._kinds.sequence_cuts_parameters:
             dp, cp, sp, context = dp * cp, one, one, 0 * one
-        keys = dp, tp, one, cp, *self._grid_within(drafts, tp * cp), sp, context, passes, storage, shard_devices // tp
+        keys = dp, tp, one, cp, *self._splits(drafts, cp, context), sp, context, passes, storage, shard_devices // tp
         return Known(self._parameters, self._parameters.columns(*keys))
 
     def _parameters_of_experts(self, drafts: Drafts) -> Known:
@@ -259,9 +260,10 @@ class _Kinds:
 
     @cached_property
     def widest_tp(self) -> int:
-        """It divides the heads, width or vocabulary of every operator outside the experts."""
+        """It divides every width and vocabulary outside the experts. Key-value heads have an axis of their own."""
         sites = (site for site, _ in self.terms if isinstance(site, Site) and site.model and site.expert is None)
-        return gcd(*(prod(site.rule.factors[factor].size for factor in site.model) for site in sites))
+        sizes = {prod(site.rule.factors[factor].size for factor in site.model) for site in sites}
+        return gcd(*sizes - {self._cost_graph.analysis.structure.head_groups})
 
     def _by_side(self, wanted: Callable[[Term], bool]) -> tuple[list[int], list[int]]:
         """Those wholly outside the experts, and those wholly among them."""
