@@ -46,7 +46,7 @@ def recipe_text(recipe: Recipe) -> str:
     if recipe.etp > 1:
         parts.append(f"each expert cut in {recipe.etp}")
     if recipe.fsdp:
-        parts.append(f"sharded over {recipe.fsdp} replicas")
+        parts.append(f"sharded over {counted(recipe.fsdp, 'replica')}")
     if recipe.tp > 1 and not recipe.sp:
         parts.append("no sequence parallelism")
     return ", ".join(parts)
