@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Iterator
+from math import prod
 
 from autoshard_cli import figures
 from autoshard_cli.plan.schema import NO_PIPELINE, Plan, PlannedOp, TensorUse
 from autoshard_cli.report.document import Block, Code, Toned
 from autoshard_cli.report.folding import fold, folded_names, tensor_places
+from autoshard_cli.report.phrases import named_schedule
 
 _ROUNDING = 1e-9
 _MUCH = 1 / 3  # of a step
@@ -29,13 +31,23 @@ def cautions(plan: Plan) -> Iterator[Block]:
         yield Toned(f"Gradient scale {alike[0].gradient_scale:g}, not 1, for {names}.", "warning")
     if own := figures.names([op.name for op in plan.ops if op.keeps_own_result]):
         yield Toned(f"Each device keeps its own result of {own}: cross_batch skips the reduction.", "warning")
-    syncing = plan.cost.time.get("gradient_sync", 0.0)
-    if plan.alternatives and NO_PIPELINE in plan.space and syncing > _MUCH * plan.cost.step_seconds:
-        share = figures.percent(syncing / plan.cost.step_seconds)
+    if plan.alternatives and NO_PIPELINE in plan.space and (waste := _saved_by_pipeline(plan)):
         advice = "A pipeline may save that, but cannot be exported for this graph: --target any searches them."
-        yield Toned(f"Adding up gradients takes {share} of a step. {advice}", "warning")
+        yield Toned(f"{waste}. {advice}", "warning")
     if plan.cost.unchecked:
         yield Toned(f"The time is unchecked: no comparable run had {', or '.join(plan.cost.unchecked)}.", "warning")
+
+
+def _saved_by_pipeline(plan: Plan) -> str | None:
+    schedule = named_schedule(plan)
+    axes = zip(schedule.axes, schedule.mesh or (), strict=False)
+    repeats = prod(extent for name, extent in axes if name == "repeat")
+    syncing = plan.cost.time.get("gradient_sync", 0.0)
+    if syncing > _MUCH * plan.cost.step_seconds:
+        return f"Adding up gradients takes {figures.percent(syncing / plan.cost.step_seconds)} of a step"
+    if repeats > 1:
+        return f"Groups of {repeats} devices repeat the same work"
+    return None
 
 
 def _rule_entry(op: PlannedOp) -> str:
