@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -96,8 +96,7 @@ class RecipeBounds:
         self._experts = Part(kinds.experts, self._cost_activations)
         self._parameters = Part(kinds.parameters, self._cost_parameters)
         self._expert_parameters = Part(kinds.expert_parameters, self._cost_parameters)
-        self._ideals: dict[tuple[int, ...], Part] = {}
-        self._in_stage: dict[tuple[int, ...], Part] = {}
+        self._part = cache(Part)  # where the kinds vary from call to call
 
     def number(self, storage: Storage) -> int:
         if storage not in self.storages:
@@ -130,7 +129,7 @@ class RecipeBounds:
         return [*found, self._ideal(drafts, tuple(open_kinds))] if open_kinds else found
 
     def _ideal(self, drafts: Drafts, kinds: tuple[int, ...]) -> Known:
-        part = self._ideals.setdefault(kinds, Part(kinds, self._cost_ideal))
+        part = self._part(kinds, self._cost_ideal)
         return Known(part, part.columns(drafts.pp, drafts.passes))
 
     def _outside_experts(self, drafts: Drafts) -> Known:
@@ -157,7 +156,7 @@ class RecipeBounds:
         dp, tp, _, cp, _, _, sp, context, passes = drafts[:9]
         one, known = np.ones_like(dp), self._kinds
         kinds = tuple(sorted({*known.across_replicas, *known.checkpoints, *known.arrivals.intersection(sent)}))
-        part = self._in_stage.setdefault(kinds, Part(kinds, self._cost_activations))
+        part = self._part(kinds, self._cost_activations)
         return Known(part, part.columns(dp, tp, one, cp, *self._splits(drafts, cp, context), sp, context, passes))
 
     def _among_experts(self, drafts: Drafts) -> Known:

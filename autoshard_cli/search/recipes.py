@@ -18,6 +18,7 @@ from autoshard_cli.search.pipeline_table import Bounds, PipelineTable, figures_o
 from autoshard_cli.search.recipe_bounds import RecipeBounds
 from autoshard_cli.search.sieve import Sieve, Sieved
 from autoshard_cli.search.solution import Solution
+from autoshard_cli.sharding.layout import Bools, Floats
 from autoshard_cli.sharding.recipe import layout_of
 
 _HOPELESS = 1.05  # of the limit. A checkpoint or a buffer can make a frugal plan a little larger than another.
@@ -53,9 +54,7 @@ class RecipeSearch:
         """Of those that fit."""
 
         def by_time(_: RecipeTask, bounds: Bounds) -> tuple[Key, int] | None:
-            seconds = np.where(bounds.memory <= self._limit * _ROUNDING, bounds.seconds, np.inf)
-            row = int(seconds.argmin())
-            return ((float(seconds[row]),), row) if seconds[row] < np.inf else None
+            return _least_row(bounds.seconds, bounds.memory <= self._limit * _ROUNDING)
 
         return self._first_plan(self._queue, self._sieve, by_time, self._limit)
 
@@ -83,9 +82,7 @@ class RecipeSearch:
         """The plan of least memory, whatever its time; None if the framework admits none within `most` bytes."""
 
         def by_memory(_: RecipeTask, bounds: Bounds) -> tuple[Key, int] | None:
-            memory = np.where((bounds.seconds < np.inf) & (bounds.memory <= most * _ROUNDING), bounds.memory, np.inf)
-            row = int(memory.argmin())
-            return ((float(memory[row]),), row) if memory[row] < np.inf else None
+            return _least_row(bounds.memory, (bounds.seconds < np.inf) & (bounds.memory <= most * _ROUNDING))
 
         self._ceiling = most
         return self._first_plan([], Sieve(self._bounds, self._space, most * _ROUNDING, by_memory=True), by_memory, None)
@@ -198,6 +195,12 @@ class RecipeSearch:
         problem = context.problem(layout, context.devices // degrees.pp, passes, storage)
         solution = Solution.of(layout, problem, context.evaluator(partition, amount), [0] * len(problem.domains))
         return solution.with_memory(self._space.stage_memory(setting))
+
+
+def _least_row(figures: Floats, is_open: Bools) -> tuple[Key, int] | None:
+    figures = np.where(is_open, figures, np.inf)
+    row = int(figures.argmin())
+    return ((float(figures[row]),), row) if figures[row] < np.inf else None
 
 
 def _techniques(recipe: Sieved) -> int:
