@@ -24,4 +24,5 @@ class Habits(StackTuning):
     sums_after_backward: int | None = None  # up to this ZeRO level, whole gradients are summed once backward is over
     gathers_after_step: bool = False  # ZeRO 1 and 2 wait for the new weights, and do not gather them ahead of use
     regathers_activations: bool = True  # outside the experts, a tensor is saved as its shard and gathered again
+    fill_drain: bool = False  # the caller computes the loss, so backward waits for the whole batch's results
     keeps_expert_outputs: bool = True  # or else the router's weights are applied before the experts' last product

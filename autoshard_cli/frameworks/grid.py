@@ -120,7 +120,7 @@ class Grid:
         yield from ((step.device_matrix, f"the {step.kind} of {step.tensor!r}") for step in self.plan.comm)
 
     def _mesh(self) -> Matrix:
-        mesh: Matrix = (self.plan.devices,)
+        mesh: Matrix = (self.plan.devices // self.plan.schedule.stages,)
         most = self._most_axes
         for matrix, subject in self._matrices():
             refined = common_matrix(mesh, tuple(matrix))

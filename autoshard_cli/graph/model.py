@@ -136,13 +136,19 @@ class Graph:
         return frozenset(positions)
 
     @cached_property
-    def differentiated(self) -> frozenset[str]:
-        """The tensors that get a gradient: they descend from a trainable parameter and lead to the objective."""
+    def descendants_of_trained(self) -> frozenset[str]:
+        """The trainable parameters, and the tensors that are differentiable in one."""
         floats = {name for name, tensor in self.tensors.items() if is_float(tensor.dtype)}
         descends = {name for name, parameter in self.parameters.items() if parameter.trainable}
         for op in self.ops:
             if op.rule.differentiable and not descends.isdisjoint(op.inputs):
                 descends.update(floats.intersection(op.outputs))
+        return frozenset(descends)
+
+    @cached_property
+    def differentiated(self) -> frozenset[str]:
+        """The tensors that get a gradient: they descend from a trainable parameter and lead to the objective."""
+        descends = self.descendants_of_trained
         reached = {self.objective} & descends
         for op in reversed(self.ops):
             if not reached.isdisjoint(op.outputs):

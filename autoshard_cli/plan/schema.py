@@ -20,6 +20,7 @@ def _rounded(figure: float) -> float:
 
 Figure = Annotated[float, Field(allow_inf_nan=False), AfterValidator(_rounded)]
 
+REPEAT_AXIS = "repeat"  # among a schedule's `axes`, one along which devices do the same work
 NO_PIPELINE = "no pipeline"  # among the words of `Plan.space`, where the framework runs none on such a graph
 
 Map = list[int | list[int]]
@@ -177,6 +178,7 @@ class PlannedSchedule(Record):
     interleave: int = 1
     microbatches: int = 1  # passes in one step; shapes in `ops` are those of the whole batch
     microbatch: int | None = None  # samples per replica in one pass
+    order: Literal["1F1B", "fill-drain"] = "1F1B"  # of the passes
     recompute: Recompute = "none"
     recomputed_layers: int = 0
     axes: list[str] = Field(default_factory=list)  # what each axis of the mesh does, such as "data" or "tensor"

@@ -134,12 +134,14 @@ def _schedule(
     solution: Solution, configuration: Configuration, mesh: Matrix | None, axes: list[str]
 ) -> PlannedSchedule:
     segments = solution.evaluator.recomputation.segments
+    has_passes = configuration.stages * configuration.microbatches > 1
     return PlannedSchedule(
         mesh=None if mesh is None else list(mesh or [1]),
         stages=configuration.stages,
         interleave=configuration.interleave,
         microbatches=configuration.microbatches,
         microbatch=configuration.microbatch,
+        order="fill-drain" if has_passes and solution.evaluator.partition.fill_drain else "1F1B",
         recompute=configuration.recompute,
         recomputed_layers=len(set(segments[segments >= 0].tolist())),
         axes=axes,

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from autoshard_cli.plan.schema import REPEAT_AXIS
 from autoshard_cli.sharding.placement import REPEAT, Placement
 from autoshard_cli.sharding.site import Site
 
@@ -24,7 +25,7 @@ def mesh_axis_names(sites: Mapping[int, Site], placements: Mapping[int, Placemen
 
 def _axis_name(site: Site, factor: int) -> str:
     if factor == REPEAT:
-        return "repeat"
+        return REPEAT_AXIS
     names = {site.sequence: "context", site.batch: "data"}
     name = names.get(factor, "tensor")
     is_feature = name == "context" and any(site.incidence[factor, port] for port, w in enumerate(site.weights) if w)

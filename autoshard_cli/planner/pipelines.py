@@ -32,7 +32,11 @@ class Pipelines:
 
     def _pipelines_of(self, stages: int, for_recipes: bool) -> tuple[Pipeline, ...]:
         partitions = [each for n in self.interleaves(stages) for each in self._partitions(stages, n, for_recipes)]
-        return tuple(Pipeline(partition, self._amounts(partition)) for partition in partitions)
+        return tuple(map(self._pipeline, partitions))
+
+    def _pipeline(self, partition: Partition) -> Pipeline:
+        as_run = partition.filled_and_drained if self.request.habits.fill_drain else partition
+        return Pipeline(as_run, self._amounts(partition))
 
     def recut(self, plan: Solution) -> tuple[Pipeline, ...]:
         """Cuts that balance what the operators take on the plan's own mesh, where that is worth while."""
@@ -48,7 +52,7 @@ class Pipelines:
             return ()
         found = (pipeline.balanced(self.analysis, seconds, stages, each) for each in self.interleaves(stages))
         better = (each for each in found if each and slowest(each) * _WORTH_A_RECUT < fixed)
-        return tuple(Pipeline(each, self._amounts(each)) for each in better)
+        return tuple(map(self._pipeline, better))
 
     def cuts_freely(self, stages: int) -> bool:
         return stages > 1 and not (self.request.pinned_stages or self.request.options.settings.stage_layers)

@@ -49,7 +49,7 @@ def _restore(request: Request, saved: Plan) -> tuple[Setup, Solution]:
         storages=storages,
     )
     cost_graph, graph, passes = setup.cost_graph, request.graph, saved.schedule.microbatches
-    evaluator = _evaluator(cost_graph, saved)
+    evaluator = _evaluator(cost_graph, saved, request.habits.fill_drain)
     devices = request.devices // evaluator.partition.stages
     if passes < 1 or cost_graph.analysis.batch.size % passes:
         raise InputError(f"{passes} microbatches do not divide the batch of {cost_graph.analysis.batch.size}")
@@ -81,7 +81,7 @@ def _restore(request: Request, saved: Plan) -> tuple[Setup, Solution]:
     return setup, Solution.of(mesh or None, setup.searched.settled(placements, passes), evaluator, picks)
 
 
-def _evaluator(cost_graph: CostGraph, saved: Plan) -> StepEvaluator:
+def _evaluator(cost_graph: CostGraph, saved: Plan, fill_drain: bool) -> StepEvaluator:
     graph, stages, interleave = cost_graph.graph, saved.schedule.stages, saved.schedule.interleave
     chunks = [op.chunk for op in saved.ops]
     if min(stages, interleave) < 1 or saved.devices % stages or stages * interleave > len(chunks):
@@ -95,6 +95,7 @@ def _evaluator(cost_graph: CostGraph, saved: Plan) -> StepEvaluator:
         if stages > 1 and op.stage not in (None, chunks[position] % stages):  # one stage sets the pins aside
             raise InputError(f"operator {op.name!r} is now pinned to another stage", None, op.where)
     partition = Partition.of(graph, stages, interleave, np.array(chunks, np.int64))
+    partition = partition.filled_and_drained if fill_drain else partition
     mode = saved.schedule.recompute
     segments = np.where([op.recomputed for op in saved.ops], segments_of(cost_graph.analysis, partition, mode), -1)
     return StepEvaluator(cost_graph, partition, Recomputation(mode, segments))

@@ -8,7 +8,7 @@ from autoshard_cli.errors import InputError
 from autoshard_cli.factoring import divisors
 from autoshard_cli.planner.pipelines import Pipelines
 from autoshard_cli.planner.request import Request
-from autoshard_cli.schedule.one_f_one_b import Schedule
+from autoshard_cli.schedule.order import Schedule
 from autoshard_cli.search.context import SearchContext
 from autoshard_cli.search.solution import Chosen
 from autoshard_cli.search.tasks import ScheduleChoice

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from math import prod
 
 from autoshard_cli import figures
-from autoshard_cli.plan.schema import NO_PIPELINE, Plan, PlannedOp, TensorUse
+from autoshard_cli.plan.schema import NO_PIPELINE, REPEAT_AXIS, Plan, PlannedOp, TensorUse
 from autoshard_cli.report.document import Block, Code, Toned
 from autoshard_cli.report.folding import fold, folded_names, tensor_places
 from autoshard_cli.report.phrases import named_schedule
@@ -31,8 +31,9 @@ def cautions(plan: Plan) -> Iterator[Block]:
         yield Toned(f"Gradient scale {alike[0].gradient_scale:g}, not 1, for {names}.", "warning")
     if own := figures.names([op.name for op in plan.ops if op.keeps_own_result]):
         yield Toned(f"Each device keeps its own result of {own}: cross_batch skips the reduction.", "warning")
-    if plan.alternatives and NO_PIPELINE in plan.space and (waste := _saved_by_pipeline(plan)):
-        advice = "A pipeline may save that, but cannot be exported for this graph: --target any searches them."
+    has_no_rival = plan.alternatives and not any(each.step_seconds for each in plan.alternatives)
+    if has_no_rival and NO_PIPELINE in plan.space and (waste := _saved_by_pipeline(plan)):
+        advice = "A pipeline may save that, but no framework here runs one of this graph: --target any searches them."
         yield Toned(f"{waste}. {advice}", "warning")
     if plan.cost.unchecked:
         yield Toned(f"The time is unchecked: no comparable run had {', or '.join(plan.cost.unchecked)}.", "warning")
@@ -41,7 +42,7 @@ def cautions(plan: Plan) -> Iterator[Block]:
 def _saved_by_pipeline(plan: Plan) -> str | None:
     schedule = named_schedule(plan)
     axes = zip(schedule.axes, schedule.mesh or (), strict=False)
-    repeats = prod(extent for name, extent in axes if name == "repeat")
+    repeats = prod(extent for name, extent in axes if name == REPEAT_AXIS)
     syncing = plan.cost.time.get("gradient_sync", 0.0)
     if syncing > _MUCH * plan.cost.step_seconds:
         return f"Adding up gradients takes {figures.percent(syncing / plan.cost.step_seconds)} of a step"

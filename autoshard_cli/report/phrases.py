@@ -1,12 +1,23 @@
 """A plan's choices in words, as every report gives them."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
+from math import prod
+from operator import itemgetter
 
 from autoshard_cli import figures
 from autoshard_cli.figures import counted, size
 from autoshard_cli.plan.options import Recipe
-from autoshard_cli.plan.schema import Configuration, Hardware, Plan, PlannedOp, PlannedSchedule, Step, map_axes
+from autoshard_cli.plan.schema import (
+    REPEAT_AXIS,
+    Configuration,
+    Hardware,
+    Plan,
+    PlannedOp,
+    PlannedSchedule,
+    Step,
+    map_axes,
+)
 from autoshard_cli.readers.topology_file import DEFAULT_PRESET
 
 
@@ -34,8 +45,9 @@ def named_schedule(plan: Plan) -> PlannedSchedule:
     for op in plan.ops:
         if op.device_matrix == schedule.mesh:
             for by_name, name in zip(seconds, axis_names(op), strict=False):
-                by_name[name or "repeat"] = by_name.get(name or "repeat", 0) + op.forward_seconds
-    return schedule.model_copy(update={"axes": [max(each, key=each.__getitem__, default="repeat") for each in seconds]})
+                by_name[name or REPEAT_AXIS] = by_name.get(name or REPEAT_AXIS, 0) + op.forward_seconds
+    names = [max(each, key=each.__getitem__, default=REPEAT_AXIS) for each in seconds]
+    return schedule.model_copy(update={"axes": names})
 
 
 def recipe_text(recipe: Recipe) -> str:
@@ -60,7 +72,9 @@ def mesh_text(schedule: PlannedSchedule) -> str:
 
 
 def _grid(degrees: Sequence[tuple[str, int]]) -> str:
-    return " x ".join(f"{name} {degree}" for name, degree in degrees if degree > 1) or "one device"
+    """Neighbouring axes that do the same read as one."""
+    merged = [(name, prod(degree for _, degree in alike)) for name, alike in groupby(degrees, itemgetter(0))]
+    return " x ".join(f"{name} {degree}" for name, degree in merged if degree > 1) or "one device"
 
 
 def microbatch_text(plan: Plan) -> str:

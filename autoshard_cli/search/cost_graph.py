@@ -188,7 +188,8 @@ class CostGraph:
         if parameter := self.graph.parameters.get(name):
             trained = self.analysis.training and name in self.graph.differentiated
             bucket = self._buckets[parameter.fusion] or 1
-            stored = Stored(use.target, use.target_port, trained, bucket, self._cover[name], parameter.stored_bytes)
+            cover, is_tied = self._cover[name], len(self.graph.consumers[name]) > 1
+            stored = Stored(use.target, use.target_port, trained, bucket, cover, parameter.stored_bytes, is_tied)
             storage = self.storage_variables[name] = self._variable(
                 stored, position, ("storage", parameter.trainable, parameter.optimizer_shard)
             )

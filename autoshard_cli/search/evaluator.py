@@ -98,6 +98,11 @@ class StepEvaluator:
         self.sends = self._by_stage(count(crossing))
         self._send_ends = self.sends.copy()
         np.add.at(self._send_ends, (self.stage_of[producer[crossing]], term[crossing]), 1)
+        skipped = chunk[crossing] - chunks[producer[crossing]] - 1
+        self._skips = term[crossing], skipped, (stage[crossing], self.stage_of[producer[crossing]])
+        # A caller that computes the loss does so on every stage, so each is sent the results that the others make.
+        self._returned = count(np.flatnonzero(is_result & partition.fill_drain))
+        self.sends += (self._returned.sum(0) - self._by_stage(self._returned)) / self._ways
         # What a stage's layers share counts as in the mean layer.
         layer_starts, is_in_layer = cost_graph.layer_marks
         layers = np.bincount(self.stage_of[layer_starts], minlength=partition.stages).clip(1)
@@ -131,7 +136,8 @@ class StepEvaluator:
         self.spans = Spans(*map(np.concatenate, zip(*parts, strict=True)))
         self.work = 70_000 + 10 * len(self.spans.cells) + 3 * self.counts.size  # of one evaluation, in table entries
         self._in_flight: dict[int, tuple[Floats, Floats]] = {}
-        self.used = ~cost_graph.is_arrival | self.sends.any(0)  # the terms that count for anything here
+        # The terms that count for anything here.
+        self.used = ~cost_graph.is_arrival | self.sends.any(0) | self._returned.any(0)
         self.used[self.spans.cells // _CHANNELS] = True
 
     def evaluate(self, values: Floats, passes: int) -> Outcome:
@@ -210,9 +216,18 @@ class StepEvaluator:
         schedule = self.partition.schedule(passes).when_full()
         if schedule.microbatches not in self._in_flight:
             others = (schedule.in_flight()[:, None] - 1) * self.training
-            found = self._by_stage(others * self._kept), self._by_stage(others * self._checkpoints)
-            self._in_flight[schedule.microbatches] = found
+            held = self._by_stage(others * self._checkpoints) + self._waiting(schedule.microbatches)
+            self._in_flight[schedule.microbatches] = self._by_stage(others * self._kept), held
         return self._in_flight[schedule.microbatches]
+
+    def _waiting(self, passes: int) -> Floats:
+        """The slices that wait outside any pass: tensors and gradients that skip chunks, and the returned results."""
+        waiting, (terms, skipped, ends) = np.zeros_like(self.counts), self._skips
+        for stages in ends[: self._ways]:
+            np.add.at(waiting, (stages, terms), np.minimum(skipped, passes - 1))
+        if passes * self.partition.stages > 1:
+            waiting += passes * self._ways * self._returned.sum(0)
+        return waiting
 
     def _by_stage(self, by_chunk: Floats) -> Floats:
         by_stage: Floats = by_chunk.reshape(self.partition.interleave, self.partition.stages, -1).sum(0)

@@ -1,7 +1,7 @@
 """Cutting the operators into pipeline chunks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 
@@ -10,7 +10,7 @@ import numpy as np
 from autoshard_cli.errors import InputError
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.graph.structure import Structure
-from autoshard_cli.schedule.one_f_one_b import Schedule
+from autoshard_cli.schedule.order import Schedule
 from autoshard_cli.search.analysis import GraphAnalysis
 from autoshard_cli.sharding.layout import Floats, Ints
 
@@ -23,6 +23,7 @@ class Partition:
     interleave: int
     chunks: Ints  # of each operator; chunk c runs on stage c mod stages
     stall: float = 1.0  # a microbatch takes so many times as long as the slowest stage needs for it
+    fill_drain: bool = False
 
     @classmethod
     def of(cls, graph: Graph, stages: int, interleave: int, chunks: Ints) -> "Partition":
@@ -43,8 +44,12 @@ class Partition:
     def stage_of(self) -> Ints:
         return self.chunks % self.stages
 
+    @cached_property
+    def filled_and_drained(self) -> "Partition":
+        return replace(self, fill_drain=True)
+
     def schedule(self, microbatches: int) -> Schedule:
-        return Schedule(self.stages, self.interleave, microbatches)
+        return Schedule(self.stages, self.interleave, microbatches, self.fill_drain)
 
     def turns(self, microbatches: int, slowest: int) -> Floats:
         """How often a step waits for each stage: the slowest runs every microbatch, and the others make the bubble."""

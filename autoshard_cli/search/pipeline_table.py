@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autoshard_cli.cost.channels import ONCE, PASS, REDONE, STATIC, Channel, Costs
-from autoshard_cli.schedule.one_f_one_b import Schedule, stretch
+from autoshard_cli.schedule.order import Schedule, stretch
 from autoshard_cli.search.cost_graph import CostGraph
 from autoshard_cli.search.evaluator import sent
 from autoshard_cli.search.pipeline import Partition, layer_spans, layers_by_chunk, whole
@@ -214,11 +214,12 @@ class PipelineTable:
     def _under_schedule(self, passes: int) -> tuple[Floats, Floats]:
         suits = [each.schedule(passes).is_valid for each in self._partitions]
         barred = np.where(suits, 0.0, np.inf).take(self._partition_of)
-        return barred, self._holding(Schedule(self.stages, 1, passes).when_full().microbatches)
+        return barred, self._holding(self._partitions[0].schedule(passes).when_full().microbatches)
 
     def _holding_of(self, passes: int) -> Floats:
         """How often each sort of block has its parameters, tensors and checkpoint held, and each send its buffers."""
-        held = np.minimum(self._most_in_flight, passes) * self._training
+        most = np.full(self._cells.shape, passes) if self._partitions[0].fill_drain else self._most_in_flight
+        held = np.minimum(most, passes) * self._training
         kept, checkpointed = self._count(held * ~self._is_redone), self._count(held * self._is_checkpointed)
         return np.vstack([self._every, kept, checkpointed, self._send_ends])
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autoshard_cli.cost.channels import PASS
-from autoshard_cli.schedule.one_f_one_b import stretch
+from autoshard_cli.schedule.order import stretch
 from autoshard_cli.search.context import perfect_shares
 from autoshard_cli.search.drafts import CONTEXTS, Decided, Drafts, RecipeSpace
 from autoshard_cli.search.pipeline_table import FIGURES, Bounds, PipelineTable

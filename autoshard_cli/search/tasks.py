@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from autoshard_cli.schedule.one_f_one_b import stretch
+from autoshard_cli.schedule.order import stretch
 from autoshard_cli.search.context import SearchContext
 from autoshard_cli.search.mean_stage import MeanStage
 from autoshard_cli.search.pipeline_table import Pipeline, PipelineTable

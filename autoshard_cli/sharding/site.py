@@ -118,3 +118,4 @@ class Stored(NamedTuple):
     bucket: int  # how many parameters share its collective's latency
     cover: int  # the forward FLOPs, over the whole batch, that its traffic can hide behind
     quantised_bytes: float | None = None  # for each element, where it is not held in its own type
+    tied: bool = False  # other operators read it too

@@ -44,7 +44,7 @@ def refusal(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("target", "options", "named"),
     [
-        *((target, "--recipe=dp=4,pp=2", "a pipeline of 2 stages") for target in ("jax", "torch", "mindspore")),
+        *((target, "--recipe=dp=4,pp=2", "a pipeline of 2 stages") for target in ("jax", "mindspore")),
         ("mindspore", "--recipe=dp=8 --microbatch=2", "a step of several microbatches"),
         ("mindspore", "--recipe=dp=8 --recompute=full", "recomputation"),
         ("jax", "--recipe=dp=8 --zero=1", "ZeRO 1 of parameter 'stem.weight'"),
@@ -66,11 +66,11 @@ def test_zero_3_needs_a_dimension_that_divides(refusal):
     assert "ZeRO 3 of parameter 'stem.weight': no dimension of its slice [7, 12] has 8 equal blocks" in errors
 
 
-def test_microbatches_on_torch_need_a_loss(tmp_path, refusal):
+def test_microbatches_on_torch_need_results_that_can_be_joined(tmp_path, refusal):
     path = tmp_path / "graph.yaml"
-    path.write_text(Path(MLP[0]).read_text().replace("loss: loss", "loss: loss\noutputs: [head]"))
+    path.write_text(Path(MLP[0]).read_text().replace("loss: loss", "outputs: [head, loss]"))
     errors = refusal("torch", [str(path), *MLP[1:]], "--devices=8", "--recipe=dp=8", "--zero=0", "--microbatch=4")
-    assert "a step of several microbatches unless the model's only result is its loss" in errors
+    assert "the result 'loss' is neither a scalar loss nor has a row for each sample" in errors
 
 
 @pytest.mark.parametrize(

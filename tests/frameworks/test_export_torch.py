@@ -18,6 +18,7 @@ from autoshard_cli.readers.model import read_model
 from samples.torch import model as sample
 from tests.export.exporting import SLOW_DEVICES, exported
 from tests.frameworks import architectures, torch_ranks
+from tests.frameworks.one_process import archive, assert_trains_alike, predictor, trained_alone
 from tests.frameworks.torch_ranks import (
     ROOT,
     Collectives,
@@ -25,7 +26,6 @@ from tests.frameworks.torch_ranks import (
     first,
     module_of,
     planned_collectives,
-    weighted_sum,
 )
 
 ONE_PASS = {"settings": {"grad_accumulation_step": 1}}
@@ -43,45 +43,12 @@ LLAMA_PLANS = {
 ARCHIVES = ("gpt2", "t5", "mixtral", "swin", "unet", "resnet")
 
 
-def trained_alone(model, batches, loss_of):
-    """The losses of one optimizer step for each batch, and the first gradients."""
-    optimizer, losses, gradients = torch.optim.AdamW(model.parameters(), lr=0.01), [], None
-    for batch in batches:
-        loss = loss_of(model, batch)
-        loss.backward()
-        losses.append(loss.item())
-        named = model.named_parameters(remove_duplicate=False)
-        gradients = gradients or {name: x.grad for name, x in named if x.grad is not None}
-        optimizer.step()
-        optimizer.zero_grad()
-    return losses, gradients
-
-
-def assert_trains_alike(report, losses, gradients):
-    assert "error" not in report, report["error"]
-    assert report["losses"] == pytest.approx(losses, rel=2e-5)
-    scale = max(float(x.abs().max()) for x in gradients.values())
-    for name, ours in report["gradients"].items():
-        torch.testing.assert_close(ours.reshape(gradients[name].shape), gradients[name], rtol=1e-3, atol=2e-5 * scale)
-    assert len(report["gradients"]) == len(set(map(id, gradients.values())))
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("torch")
     torch.export.save(torch.export.export(sample.build(), (sample.batches(1)[0],)), folder / "llama.pt2")
     (folder / "slow.yaml").write_text(SLOW_DEVICES)
     return folder
-
-
-def predictor(folder, dropout=0.0):
-    """Its graph, itself, and three batches."""
-    torch.manual_seed(2)
-    targets = torch.randn(3, sample.BATCH, sample.SEQ, sample.CONFIG["vocab_size"])
-    batches = [{"input_ids": x, "target": y} for x, y in zip(sample.batches(3), targets, strict=True)]
-    model = Predictor(dropout)
-    torch.export.save(torch.export.export(model, tuple(batches[0].values())), folder / "predictor.pt2")
-    return read_model(str(folder / "predictor.pt2"), {}, None), model, batches
 
 
 def llama_cases(folder):
@@ -104,16 +71,8 @@ def archive_cases(folder):
     """ResNet is exported in training mode, so that it keeps running statistics."""
     for name in ARCHIVES:
         model, inputs = architectures.build(name)
-        graph = read_model(str(architectures.export(model.train(name == "resnet"), inputs, "pt2", folder)), {}, None)
-        batches, original = [dict(zip(graph.inputs, inputs.values(), strict=True))], copy.deepcopy(model)
-        alone = trained_alone(model, batches, lambda model, batch: weighted_sum([model(*batch.values())]))
-        yield (
-            f"{name} archive",
-            graph,
-            {},
-            {"model": original, "batches": batches, "trained": model, "feed": "own"},
-            alone,
-        )
+        graph, job, alone = archive(model.train(name == "resnet"), inputs, folder)
+        yield f"{name} archive", graph, {"pipeline": 1}, job | {"trained": model}, alone
 
 
 def uneven_cases(folder):
@@ -125,10 +84,7 @@ def uneven_cases(folder):
         architectures.text(),
     )
     model.net.model.layers[0].mlp.router.bias.data[0] += 9
-    graph = read_model(str(architectures.export(model, inputs, "pt2", folder)), {}, None)
-    batches = [dict(zip(graph.inputs, inputs.values(), strict=True))]
-    job = {"model": copy.deepcopy(model), "batches": batches, "feed": "own"}
-    alone = trained_alone(model, batches, lambda model, batch: weighted_sum([model(*batch.values())]))
+    graph, job, alone = archive(model, inputs, folder)
     yield "uneven routing", graph, {"recipe": Recipe(dp=4, ep=2), "zero": 0}, job, alone
 
 

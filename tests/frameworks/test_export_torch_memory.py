@@ -36,6 +36,10 @@ GRAPHS = [
     ("tests/data/models/llama3_8b_2l.pt2 --dim=batch=2", "--devices=2 --recipe=dp=2 --zero=0 --recompute=none"),
     ("tests/data/models/resnet50.onnx", "--devices=2 --recipe=dp=2 --zero=0 --recompute=none"),
     ("tests/data/models/vit_base_2l.onnx", "--devices=1"),
+    (LLAMA, "--devices=4 --recipe=pp=4 --microbatch=1 --interleave=1 --recompute=none"),
+    (LLAMA, "--devices=8 --recipe=dp=2,tp=2,pp=2 --microbatch=1 --interleave=2 --optimizer-shard --recompute=full"),
+    ("tests/data/models/gpt2_2l.pt2", "--devices=1 --microbatch=1"),
+    ("tests/data/models/gpt2_2l.pt2", "--devices=2 --recipe=pp=2 --microbatch=1 --interleave=1"),
 ]
 
 
@@ -53,15 +57,17 @@ def planned(model, options, folder):
     return json.loads((folder / "plan.json").read_text())["cost"], module_of((folder / "plan.py").read_text())
 
 
+def fullest_stage(cost):
+    return [sum(stage["memory"].values()) for stage in cost["stages"]].index(cost["memory_bytes"])
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_the_native_peak_is_the_tracked_one(case, tmp_path):
-    """On the stage that the plan says is fullest."""
     name, devices, batch, seq, *options = case.split()
     (tmp_path / "config.json").write_text(json.dumps(config_of(name)))
     model = [str(tmp_path), f"--dim=batch={batch},seq={seq}"]
     cost, plan = planned(model, [f"--devices={devices}", *options], tmp_path)
-    stages = [sum(stage["memory"].values()) for stage in cost["stages"]]
-    rank = stages.index(cost["memory_bytes"]) * int(devices) // len(stages)
+    rank = fullest_stage(cost) * plan.STAGE_RANKS
     tracked = native_peak(plan, transformers.AutoConfig.from_pretrained(tmp_path), rank, int(seq) <= MASKED_TOKENS)
     print(f"planned {cost['memory_bytes'] / 2**30:.2f} GiB, tracked {tracked / 2**30:.2f}")
     assert cost["memory_bytes"] == pytest.approx(tracked, rel=0.03)
@@ -71,6 +77,6 @@ def test_the_native_peak_is_the_tracked_one(case, tmp_path):
 def test_the_operator_level_peak_is_the_tracked_one(model, options, tmp_path):
     path, *dims = model.split()
     cost, plan = planned([str(ROOT / path), *dims], options.split(), tmp_path)
-    tracked = operator_peak(plan)
+    tracked = operator_peak(plan, fullest_stage(cost) * plan.STAGE_RANKS)
     print(f"planned {cost['memory_bytes'] / 2**30:.2f} GiB, tracked {tracked / 2**30:.2f}")
     assert cost["memory_bytes"] == pytest.approx(tracked, rel=0.03)

@@ -12,13 +12,12 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-from tests.frameworks.torch_ranks import ROOT, module_of
+from tests.frameworks.torch_ranks import BY_NAME, ROOT, module_of
 
 MAX_NORM = 0.1
 RANKS = 4
-BY_NAME = StateDictOptions(flatten_optimizer_state_dict=True)  # each stage has its own groups of parameters
 TIMEOUT = timedelta(seconds=60)
 
 

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from samples.torch import model as sample
@@ -20,7 +22,11 @@ KINDS = {
     "_allgather_base_": "AllGather",
     "_reduce_scatter_base_": "ReduceScatter",
     "alltoall_base_": "AllToAll",
+    "send": "Send",
+    "recv_": "Receive",
+    "broadcast_": "Broadcast",
 }
+BY_NAME = StateDictOptions(flatten_optimizer_state_dict=True)  # each stage has its own groups of parameters
 _MESHES = {}  # jobs share process groups, each of which keeps threads busy
 
 
@@ -87,21 +93,45 @@ def _fed(module, name, x, feed):
     return x
 
 
-def _train(source, model, batches, criterion=weighted_sum, feed="whole"):
+def _of_every_rank(own):
+    found = [None] * dist.get_world_size()
+    dist.all_gather_object(found, own)
+    return found
+
+
+def _call(module, sharded, batch, feed):
+    results = sharded(**{name: _fed(module, name, x, feed) for name, x in batch.items()})
+    return results if isinstance(results, tuple) else [results]
+
+
+def _resumed(sharded, optimizer, fresh, folder):
+    """The `fresh` model and a new optimizer, from a checkpoint of the others."""
+    dcp.save(dict(enumerate(get_state_dict(sharded, optimizer, options=BY_NAME))), checkpoint_id=folder)
+    optimizer = torch.optim.AdamW(fresh.parameters(), lr=0.01)
+    state = dict(enumerate(get_state_dict(fresh, optimizer, options=BY_NAME)))
+    dcp.load(state, checkpoint_id=folder)
+    set_state_dict(fresh, optimizer, model_state_dict=state[0], optim_state_dict=state[1], options=BY_NAME)
+    return fresh, optimizer
+
+
+def _train(source, model, batches, criterion=weighted_sum, feed="whole", max_norm=None, checkpoint=None):
     """With several batches, an optimizer step for each. Results, gradients and collectives are the first's."""
     torch.manual_seed(dist.get_rank())
     module = module_of(source)
-    shape = tuple(module.MESH.values())
+    shape = (module.STAGES, *module.MESH.values())
     _MESHES[shape] = _MESHES.get(shape) or module.make_mesh()
     sharded = module.parallelize(torch.export.load(model) if isinstance(model, Path) else model, _MESHES[shape])
     parameters = dict(sharded.named_parameters())
     optimizer = len(batches) > 1 and torch.optim.AdamW(parameters.values(), lr=0.01)
-    report = {"losses": [], "stored": {name: list(x.to_local().shape) for name, x in parameters.items()}}
-    report["replicas"] = module.REPLICAS
+    parameters.pop(module.OTHER_STAGES, None)
+    report = {"losses": [], "norms": [], "stored": {name: list(x.to_local().shape) for name, x in parameters.items()}}
+    report |= {"replicas": module.REPLICAS, "held": _of_every_rank(set(sharded.state_dict()))}
     for batch in batches:
+        if checkpoint and batch is batches[-1]:
+            sharded, optimizer = _resumed(sharded, optimizer, module.parallelize(model, _MESHES[shape]), checkpoint)
         with Collectives() as collectives:
-            results = sharded(**{name: _fed(module, name, x, feed) for name, x in batch.items()})
-        results = [x.full_tensor() for x in (results if isinstance(results, tuple) else [results])]
+            results = _call(module, sharded, batch, feed)
+        results = [x.full_tensor() for x in results]
         loss = torch.as_tensor(criterion(results))
         with Collectives() as in_backward:
             if loss.requires_grad:
@@ -110,11 +140,21 @@ def _train(source, model, batches, criterion=weighted_sum, feed="whole"):
         assert all(x.placements == module.PLACEMENTS[name] for name, x in gradients.items())
         report["losses"].append(loss.item())
         whole = {name: x.full_tensor().clone() for name, x in gradients.items()}
+        if module.STAGES > 1:
+            whole = {name: x for each in _of_every_rank(whole) for name, x in each.items()}
+        if max_norm:
+            norm = torch.nn.utils.clip_grad_norm_(sharded.parameters(), max_norm)
+            report["norms"].append(_of_every_rank(norm.full_tensor().item()))
         report = {"results": [x.detach() for x in results], "gradients": whole} | report
+        report = {"seen by rank": _of_every_rank(collectives.seen + in_backward.seen)} | report
         report = {"seen": collectives.seen, "seen in backward": in_backward.seen} | report
         if optimizer:
             optimizer.step()
             optimizer.zero_grad()
+    if max_norm:
+        with torch.no_grad():
+            results = [x.full_tensor() for x in _call(module, sharded, batches[0], feed)]
+        report["evaluated"] = _of_every_rank(float(criterion(results)))
     return report | {"state": sharded.full_state_dict() if isinstance(model, torch.nn.Module) else {}}
 
 

@@ -1,7 +1,6 @@
 """One rank of an export at full size, on fake tensors and a fake process group, under PyTorch's memory tracker."""
 
 import contextlib
-import math
 from unittest import mock
 
 import torch
@@ -94,10 +93,10 @@ class _FusedRmsNorm(torch.autograd.Function):
         return tuple(map(torch.empty_like, ctx.saved_tensors[:2]))
 
 
-def operator_peak(plan):
+def operator_peak(plan, rank):
     """With float32 weights, and a sum for a loss where the graph has none."""
     fused = mock.patch.object(torch, "rms_norm", lambda x, shape, gain, epsilon: _FusedRmsNorm.apply(x, gain))
-    with fake_rank(0, math.prod(plan.MESH.values())), fused:
+    with fake_rank(rank, plan.STAGES * plan.STAGE_RANKS), fused:
         types = {name: getattr(torch, each.dtype) for name, each in plan.PARAMETERS.items()}
         state = {name: torch.empty(each.shape, device="meta") for name, each in plan.PARAMETERS.items()}
         state = {name: x if types[name].is_floating_point else x.to(types[name]) for name, x in state.items()}
@@ -108,8 +107,10 @@ def operator_peak(plan):
             tracker = tracking(model, optimizer)
             tracker.track_external(*(x.to_local() for x in model.buffers()))
             with tracker:
-                result = model(**batch)
-                result = (result[0] if isinstance(result, tuple) else result).to_local().sum()
-                result.backward()
+                results = model(**batch)
+                loss = (results[0] if isinstance(results, tuple) else results).to_local().sum()
+                if not plan.FILL_DRAIN:
+                    del results
+                loss.backward()
                 optimizer.step()
     return tracker.peak

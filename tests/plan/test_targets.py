@@ -61,7 +61,7 @@ def test_auto_takes_the_fastest_framework_and_lists_the_others():
 
 
 def test_what_no_framework_runs_is_planned_for_any_with_each_reason():
-    plan = api.plan(load(mlp([256] * 5)), devices=4, pipeline=2)
+    plan = api.plan(load(mlp([256] * 5)), devices=4, pipeline=2, zero=2)
     assert plan.target == "any"
     assert [row.target for row in plan.alternatives if row.reason] == list(NAMES)
 

@@ -3,9 +3,9 @@ from itertools import pairwise
 import pytest
 
 from autoshard_cli.report.html.diagram import draw_diagram
-from autoshard_cli.report.html.passes import simulate
 from autoshard_cli.report.html.views import Views
-from autoshard_cli.schedule.one_f_one_b import Schedule
+from autoshard_cli.schedule.order import Schedule
+from autoshard_cli.schedule.simulation import simulate
 
 
 @pytest.mark.parametrize(("stages", "interleave", "passes"), [(1, 1, 3), (4, 1, 8), (4, 1, 2), (4, 2, 8), (3, 4, 6)])

@@ -9,7 +9,7 @@ from autoshard_cli.plan.schema import Alternative
 from autoshard_cli.report.phrases import layout_text, levels_text, recipe_text
 from autoshard_cli.report.summary import summary
 from autoshard_cli.report.terminal import render_terminal
-from tests.graphs import CONFIGS, ROOT
+from tests.graphs import CONFIGS, load, mlp
 from tests.search.narrowing import recommender_of
 
 COMMAND = (
@@ -101,14 +101,14 @@ def test_the_answer_gives_the_zero_level_that_is_launched_even_without_replicas(
 
 def test_the_answer_says_where_a_pipeline_that_no_framework_runs_would_be_faster():
     graph = recommender_of([2_000_003] * 4, batch=65536, width=1024)
-    launchable, unbound = (api.plan(graph, devices=10, target=target) for target in ("auto", "any"))
-    assert unbound.schedule.stages > 1 and unbound.cost.step_seconds < launchable.cost.step_seconds / 1.5
+    launchable, unbound = (api.plan(graph, devices=10, topology="tpu-v5e", target=each) for each in ("auto", "any"))
+    assert unbound.schedule.stages > 1 and unbound.cost.step_seconds < launchable.cost.step_seconds / 1.2
     assert "--target any searches them" in answer(launchable, width=600)
-    assert "--target any" not in answer(api.plan(graph, devices=1), width=600)
+    assert "--target any" not in answer(api.plan(graph, devices=1, topology="tpu-v5e"), width=600)
 
 
 def test_the_answer_says_where_a_pipeline_would_use_devices_that_repeat_work():
-    graph = api.load(ROOT / "tests/data/models/mixtral_8x7b_2l.pt2")
-    launchable, piped = (api.plan(graph, devices=24, pipeline=stages) for stages in ("auto", 3))
+    graph = load(mlp([8192] * 4, batch=4096))
+    launchable, piped = (api.plan(graph, devices=3, topology="tpu-v5p", pipeline=stages) for stages in ("auto", 3))
     assert piped.cost.step_seconds < launchable.cost.step_seconds / 1.5
     assert "Groups of 3 devices repeat the same work. A pipeline may" in answer(launchable, width=600)

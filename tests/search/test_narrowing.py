@@ -25,11 +25,19 @@ def test_no_flag_finds_a_faster_plan_or_one_that_fits_where_none_did(kind, seed,
     assert [each for each in made if not each.holds] == []
 
 
-def test_a_graph_with_no_layers_gets_a_pipeline_where_its_tables_do_not_divide():
+@pytest.mark.parametrize(("target", "chosen"), [("any", "any"), ("auto", "torch")])
+def test_a_graph_with_no_layers_gets_a_pipeline_where_its_tables_do_not_divide(target, chosen):
     graph = recommender_of([1_000_003] * 5, batch=60, width=240)
-    free = api.plan(graph, devices=5, target="any")
-    assert free.schedule.stages == 5
-    assert free.cost.step_seconds < 0.8 * api.plan(graph, devices=5, target="any", pipeline=1).cost.step_seconds
+    free = api.plan(graph, devices=5, target=target)
+    assert (free.target, free.schedule.stages) == (chosen, 5)
+    assert free.cost.step_seconds < 0.8 * api.plan(graph, devices=5, target=target, pipeline=1).cost.step_seconds
+
+
+def test_an_imported_model_gets_a_pipeline_where_devices_would_repeat_work():
+    graph = api.load(ROOT / "tests/data/models/mixtral_8x7b_2l.pt2")
+    free, narrowed = api.plan(graph, devices=24), api.plan(graph, devices=24, pipeline=3)
+    assert (free.target, free.schedule.stages) == ("torch", 3)
+    assert free.cost.step_seconds <= ALLOWED * narrowed.cost.step_seconds
 
 
 def test_a_tight_limit_gets_a_plan_near_the_best():

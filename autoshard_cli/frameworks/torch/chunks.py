@@ -7,7 +7,7 @@ from operator import gt
 from typing import NamedTuple
 
 from autoshard_cli.frameworks.torch.units import Parts
-from autoshard_cli.schedule.one_f_one_b import Schedule
+from autoshard_cli.schedule.order import Schedule
 
 
 class LayerSort(NamedTuple):

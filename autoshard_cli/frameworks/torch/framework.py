@@ -40,18 +40,24 @@ class Torch(Framework):
         self, workload: Workload, configuration: Configuration, plan: Plan | None = None
     ) -> Iterator[Diagnostic]:
         yield from super().objections(workload, configuration, plan)
-        yield from features.pipeline(self, configuration)
-        if not features.ends_in_loss(workload.graph):
-            yield from features.microbatches(self, configuration, " unless the model's only result is its loss")
+        if configuration.microbatches > 1 and (name := _unjoinable_result(workload)):
+            why = f", since the result {name!r} is neither a scalar loss nor has a row for each sample"
+            yield from features.microbatches(self, configuration, why)
         yield from features.zero(self, configuration, plan, 1, 2)
         yield from features.fp8(self, workload)
         yield from _operator_problems(workload.graph)
         yield from features.untrue_gradients(self, workload)
-        if plan and configuration.stages == 1:
+        if plan:
             yield from features.refusals(lambda: self.write(workload, plan))
 
     def habits(self, workload: Workload) -> Habits:
-        return replace(super().habits(workload), balances_context=False, fused_gates=False, activation_overlap=0.0)
+        return replace(
+            super().habits(workload),
+            balances_context=False,
+            fused_gates=False,
+            activation_overlap=0.0,
+            fill_drain=not features.ends_in_loss(workload.graph),
+        )
 
     def memory_model(self, workload: Workload, habits: Habits, policy: Policy) -> CostModel:
         return OperatorMemory(habits, policy)
@@ -152,6 +158,17 @@ class NativeTorch(Framework):
     def write(self, workload: Workload, plan: Plan) -> str:
         assert plan.configuration
         return native_module(workload.graph, plan, RunSettings.of(workload, plan.configuration))
+
+
+def _unjoinable_result(workload: Workload) -> str | None:
+    """One that the runtime could not put together from its microbatches."""
+    graph, batch = workload.graph, workload.structure.batch
+    for name in (graph.objective, *graph.outputs):
+        shape = graph.tensors[name].shape
+        has_rows = name in batch.dims and shape[batch.dims[name]] == batch.size
+        if not has_rows and (shape or name != graph.objective):
+            return name
+    return None
 
 
 @lru_cache(maxsize=4)

@@ -1,7 +1,7 @@
 """A plan as a Python module that runs it on PyTorch: the operators and their collectives as data, then a runtime."""
 
 from collections.abc import Sequence
-from math import prod
+from math import lcm, prod
 from typing import Any
 
 from autoshard_cli.errors import Diagnostic, InputError, locate
@@ -9,6 +9,7 @@ from autoshard_cli.frameworks.grid import Cuts, Grid, pairs_of
 from autoshard_cli.frameworks.source import CallSource, call, copied, merged_imports, render, table_keys
 from autoshard_cli.frameworks.torch.attributes import attributes
 from autoshard_cli.frameworks.torch.operator_runtime.records import Axes, MeshMove
+from autoshard_cli.frameworks.torch.routes import Handover, among_experts, handovers
 from autoshard_cli.graph.model import Graph, Op
 from autoshard_cli.ops.dtypes import FLOAT_WIDTHS
 from autoshard_cli.ops.rule import Cut
@@ -21,7 +22,9 @@ _KERNELS = ("products", "statistics", "indexing", "windows", "sequences", "kerne
 _RUNTIME = (
     "torch/checks",
     "torch/adjoint",
-    *(f"torch/operator_runtime/{each}" for each in ("network", "block", *_KERNELS, "step", "model")),
+    *(f"torch/operator_runtime/{each}" for each in ("network", "block", *_KERNELS, "step")),
+    *(f"../schedule/{each}" for each in ("order", "simulation")),
+    *(f"torch/operator_runtime/{each}" for each in ("sends", "passes", "other_stages", "model")),
 )
 _STRIDED = "from torch.distributed.tensor.placement_types import _StridedShard"
 _PASS = -1  # the runtime counts microbatches along one more axis
@@ -66,6 +69,8 @@ class _Module:
         self.grid, self.graph, self.plan = grid, grid.graph, grid.plan
         self.passes = self.plan.schedule.microbatches
         self.parameters = {each.name: each for each in self.plan.parameters}
+        graph = self.graph
+        self.results = list(dict.fromkeys((graph.objective, *graph.outputs) if self.plan.loss else graph.outputs))
 
     def text(self) -> str:
         graph, grid = self.graph, self.grid
@@ -74,9 +79,10 @@ class _Module:
         for position, (op, segment) in enumerate(zip(graph.ops, self._segments(), strict=True)):
             form = self._form(position, op)
             number = forms.setdefault(repr(form), (len(forms), form))[0]
-            is_constant = self.plan.ops[position].constant
-            operators.append(call("Op", op.name, number, op.inputs, op.outputs, constant=is_constant, segment=segment))
-        results = dict.fromkeys((graph.objective, *graph.outputs) if self.plan.loss else graph.outputs)
+            planned = self.plan.ops[position]
+            place = {"chunk": planned.chunk, "constant": planned.constant, "segment": segment}
+            operators.append(call("Op", op.name, number, op.inputs, op.outputs, **place))
+        routed = among_experts(graph)
         is_strided = any(sorted(axes) != list(axes) for each in self.plan.parameters for axes in grid.stored(each))
         data_axes = self._data_axes()
         return render(
@@ -88,8 +94,10 @@ class _Module:
             replicas=grid.count(data_axes),
             parameters={name: self._parameter(each) for name, each in self.parameters.items()},
             inputs={name: self._input(name) for name in graph.inputs},
-            results={name: pairs_of(grid.published(*graph.producers[name])) for name in results},
-            batch_dims={name: grid.batch.dims[name] for name in self._given() if name in grid.batch.dims},
+            batch_blocks=lcm(grid.count(data_axes), *map(self._batch_parts, self.results)),
+            results={name: self._result(name) for name in self.results},
+            routes=[self._route(each, each.tensor in routed) for each in handovers(graph, self.plan)],
+            batch_dims={name: grid.batch.dims[name] for name in self._shared_out() if name in grid.batch.dims},
             statistics=self._statistics(),
             forms=dict(forms.values()),
             operators=operators,
@@ -99,10 +107,10 @@ class _Module:
             from_config="input_ids" in graph.inputs and graph.dims.keys() >= _CONFIG_DIMS,
         )
 
-    def _given(self) -> list[str]:
+    def _shared_out(self) -> list[str]:
         """What each replica or microbatch takes its share of."""
         constants = [name for at in sorted(self.graph.constant_ops) for name in self.graph.ops[at].outputs]
-        return [*self.graph.inputs, *constants] if self.passes > 1 else list(self.graph.inputs)
+        return [*self.graph.inputs, *constants, *self.results] if self.passes > 1 else list(self.graph.inputs)
 
     def _data_axes(self) -> Axes:
         """The axes that cut the batch in most of the arithmetic, where every input can be shared out by samples."""
@@ -140,10 +148,14 @@ class _Module:
     def _parameter(self, parameter: PlannedParameter) -> CallSource:
         gather = self.grid.gathers.get(parameter.name)
         move = gather and self.grid.move(gather)
+        stages = tuple(parameter.stages)
+        if any(at in self.graph.constant_ops for at, _ in self.graph.consumers[parameter.name]):
+            stages = tuple(range(self.plan.schedule.stages))  # each computes all the constants
         return call(
             "Parameter",
             tuple(parameter.shape),
             parameter.dtype,
+            stages=stages if stages != (0,) else None,
             frozen=not parameter.trainable,
             gather=_moves([move._replace(concat=tuple((axis, 0) for axis in move.axes))] if move else []),
             gather_once=gather and gather.when == "step",
@@ -154,6 +166,43 @@ class _Module:
         cuts = pairs_of(self.grid.arriving(name))
         return call("Input", tensor.shape, tensor.dtype, cuts, unused=not self.graph.consumers[name])
 
+    def _result(self, name: str) -> CallSource:
+        pairs, chunk = pairs_of(self._cuts(name)), self.plan.ops[self.graph.producers[name][0]].chunk
+        return call("Result", self._slice(name, 1), self._dtype(name), pairs, chunk=chunk)
+
+    def _route(self, handover: Handover, is_routed: bool) -> CallSource:
+        name = handover.tensor
+        has_gradient = name in self.graph.descendants_of_trained
+        return call(
+            "Route",
+            *handover,
+            self._slice(name, self.passes),
+            self._dtype(name),
+            gradient=has_gradient,
+            routed=is_routed,
+        )
+
+    def _cuts(self, name: str) -> Cuts:
+        return self.grid.published(*self.graph.producers[name])
+
+    def _slice(self, name: str, passes: int) -> tuple[int, ...]:
+        """The shape of one device's part of an operator's output."""
+        extents = zip(self.graph.tensors[name].shape, self._cuts(name), strict=True)
+        shape = [extent // self.grid.count(axes) for extent, axes in extents]
+        if name in self.grid.batch.dims:
+            shape[self.grid.batch.dims[name]] //= passes
+        return tuple(shape)
+
+    def _batch_parts(self, name: str) -> int:
+        dim = self.grid.batch.dims.get(name)
+        return 1 if dim is None or self.passes == 1 else self.grid.count(self._cuts(name)[dim])
+
+    def _dtype(self, name: str, is_constant: bool = False) -> str:
+        """Half precision cannot count positions, and would give a loss to three digits. Tables are rounded on use."""
+        tensor = self.graph.tensors[name]
+        is_wide = is_constant or (name == self.graph.loss and not tensor.shape)
+        return "float32" if is_wide and FLOAT_WIDTHS.get(tensor.dtype, 4) < 4 else tensor.dtype
+
     def _form(self, position: int, op: Op) -> CallSource:
         """All about an operator but its names, so that the layers of a model share their forms."""
         planned, rule, grid = self.plan.ops[position], op.rule, self.grid
@@ -162,13 +211,6 @@ class _Module:
         sizes = [factor.size // grid.count(each) for factor, each in zip(rule.factors, axes, strict=True)]
         if self.passes > 1 and not planned.constant and (batch := grid.batch.factors.get(position)) is not None:
             axes[batch], sizes[batch] = (_PASS, *axes[batch]), sizes[batch] // self.passes
-        # Half precision cannot count positions, and would give a loss to three digits. Tables are rounded on use.
-        tensors = [self.graph.tensors[name] for name in op.inputs + op.outputs]
-        wide = [planned.constant or (each.name == self.graph.loss and not each.shape) for each in tensors]
-        dtypes = [
-            "float32" if is_wide and FLOAT_WIDTHS.get(each.dtype, 4) < 4 else each.dtype
-            for each, is_wide in zip(tensors, wide, strict=True)
-        ]
         before = [_moves(self._moves_into(position, slot)) for slot in range(len(op.inputs))]
         after = [_moves(grid.moves_after(name)) for name in op.outputs]
         return call(
@@ -176,7 +218,7 @@ class _Module:
             op.type,
             {factor.name: (size, each) for factor, size, each in zip(rule.factors, sizes, axes, strict=True)},
             tuple(tuple(prod(sizes[f] for f in dim) for dim in dims) for dims in rule.outputs),
-            tuple(dtypes),
+            tuple(self._dtype(name, planned.constant) for name in op.inputs + op.outputs),
             attrs=attributes(op),
             talk=tuple(talking),
             before={slot: moves for slot, moves in enumerate(before) if moves},

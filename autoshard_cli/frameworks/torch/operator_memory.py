@@ -15,6 +15,7 @@ from autoshard_cli.sharding.site import Use
 
 # Of its input, that a kernel which is written out in steps holds during its backward pass.
 _FLOAT32_COPIES = {Family.LOSS: 2, Family.NORM: 3}
+_UNDER_WAY = 3  # copies of a tensor or its gradient that a stage is sending, or has received ahead of their use
 
 
 class OperatorMemory(MemoryModel):
@@ -29,6 +30,10 @@ class OperatorMemory(MemoryModel):
             )
         return costs
 
+    def arrival(self, use: Use, source: Candidates, port: int) -> Costs:
+        costs = super().arrival(use, source, port)
+        return {**costs, Channel.SEND_BUFFERS: costs.get(Channel.HELD, 0.0) * np.minimum(source.passes, _UNDER_WAY)}
+
     def parameter(self, replicas: Replicas, user: Candidates, rows: slice) -> Costs:
         """There is no buffer for gradients: autograd makes each as it passes, in place of the weight's narrow copy."""
         costs = dict(super().parameter(replicas, user, rows))
@@ -38,7 +43,8 @@ class OperatorMemory(MemoryModel):
         master = self.habits.master_bytes if replicas.width < 4 else 0
         stored = shard * (master or replicas.width)
         is_one_pass = np.logical_not(replicas.accumulates)
-        costs[Channel.GRADIENTS] = costs[Channel.GRADIENTS] * replicas.accumulates
+        waiting = replicas.elements * replicas.width * replicas.stored.tied  # one use's gradient, for the other's
+        costs[Channel.GRADIENTS] = (costs[Channel.GRADIENTS] + waiting) * replicas.accumulates
         unbuffered = replicas.elements * replicas.width * (is_one_pass & (replicas.shards == 1))
         costs[Channel.WORKING] = costs[Channel.WORKING] - unbuffered
         # Beside what is stored, there is the copy that its operator reads. A lookup keeps none for backward.

@@ -1,13 +1,13 @@
 """One step as a lane for each stage, drawn to scale: what is inked is busy, and the gaps are idle."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from autoshard_cli.figures import counted, duration, percent
 from autoshard_cli.plan.schema import Plan
 from autoshard_cli.report.folding import fold
-from autoshard_cli.report.html.passes import TimedPass, simulate
-from autoshard_cli.schedule.one_f_one_b import Schedule
+from autoshard_cli.schedule.order import Schedule
+from autoshard_cli.schedule.simulation import TimedPass, simulate
 
 WIDTH = 1000
 _MOST_CHUNK_PASSES = 128  # forward, on one stage: more would be under two pixels wide
@@ -43,21 +43,21 @@ def draw_timeline(plan: Plan) -> Timeline:
     stages, step = schedule.stages, cost.step_seconds
     times = [(stage.forward_seconds, stage.backward_seconds) for stage in cost.stages]
     simulated = _simulated(schedule.microbatches, stages, schedule.interleave)
-    passes = simulate(Schedule(stages, schedule.interleave, simulated), times)
+    passes = simulate(Schedule(stages, schedule.interleave, simulated, schedule.order == "fill-drain"), times)
     # Between its start and its end a long step repeats itself, at the pace of the slowest stage.
     span, slowest = max((each.end for each in passes), default=0), max(map(sum, times))
     steady = (schedule.microbatches - simulated) * slowest
     last_pass_ends = step - sum(cost.time.get(kind, 0) for kind in _AFTER_THE_PASSES)
     stretch = last_pass_ends / (span + steady) if span else 0  # the cost model's closed form decides the length
-    passes = [replace(each, start=each.start * stretch, end=each.end * stretch) for each in passes]
+    passes = [each._replace(start=each.start * stretch, end=each.end * stretch) for each in passes]
     middle, steady = span * stretch / 2, steady * stretch
 
     scale = WIDTH / (step or 1)
     keys = {"forward": "forward", **({"backward": "backward"} if any(each.backward for each in passes) else {})}
     if steady:
-        start = [replace(each, end=min(each.end, middle)) for each in passes if each.start < middle]
+        start = [each._replace(end=min(each.end, middle)) for each in passes if each.start < middle]
         end = [
-            replace(each, start=max(each.start, middle) + steady, end=each.end + steady)
+            each._replace(start=max(each.start, middle) + steady, end=each.end + steady)
             for each in passes
             if each.end > middle
         ]

@@ -22,12 +22,7 @@ from autoshard_cli.frameworks.torch.operator_runtime.settings import (
 
 Kernel = Callable[..., Tensor | tuple[Tensor, ...]]  # kernel(block, *inputs)
 
-_VARYING = [op for op in OPERATORS if not op.constant]
-_LAST_USE = {name: op.name for op in _VARYING for name in op.inputs}
-
-
-def _is_used(name: str) -> bool:
-    return name in _LAST_USE or name in RESULTS
+_USED = {*RESULTS, *(name for op in OPERATORS if not op.constant for name in op.inputs)}
 
 
 class ModelCall(NamedTuple):

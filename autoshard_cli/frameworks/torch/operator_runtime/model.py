@@ -18,9 +18,14 @@ from autoshard_cli.frameworks.torch.operator_runtime.network import (
     Network,
     _count,
     _index,
+    _ranks,
     make_mesh,
+    stage,
 )
+from autoshard_cli.frameworks.torch.operator_runtime.other_stages import OTHER_STAGES, _share_norms
+from autoshard_cli.frameworks.torch.operator_runtime.passes import Gradients, _Passes, _Results
 from autoshard_cli.frameworks.torch.operator_runtime.records import Pairs
+from autoshard_cli.frameworks.torch.operator_runtime.sends import _peer
 from autoshard_cli.frameworks.torch.operator_runtime.settings import (
     BATCH_DIMS,
     DATA_AXES,
@@ -28,13 +33,15 @@ from autoshard_cli.frameworks.torch.operator_runtime.settings import (
     INPUTS,
     MESH,
     MICROBATCHES,
+    OPERATORS,
     PARAMETERS,
     PLACEMENTS,
     REPLICAS,
     RESULTS,
+    STAGES,
     STATISTICS,
 )
-from autoshard_cli.frameworks.torch.operator_runtime.step import _Step
+from autoshard_cli.frameworks.torch.operator_runtime.step import Values, _Step
 
 
 def _placed(pairs: Pairs) -> list[Shard | Replicate]:
@@ -59,12 +66,32 @@ class ShardedModel(torch.nn.Module):
         statistics = {name: placed for names, placed in STATISTICS.values() for name in names if name in state}
         held = {_identity(state[name]): name for name in statistics | PLACEMENTS}
         self.originals = {name: (held[_identity(x)], x.shape) for name, x in state.items() if _identity(x) in held}
+        updaters = {name: (op.chunk % STAGES,) for op in OPERATORS for name in STATISTICS.get(op.name, [()])[0]}
+        self.holders: dict[str, int] = {}  # the first stage that has each tensor
+        has_training = False
         for name, placements in (statistics | PLACEMENTS).items():
-            whole, planned = state[name], PARAMETERS.get(name)
-            tensor = distribute_tensor(whole.detach().reshape(planned.shape if planned else -1), mesh, placements)
-            is_frozen = planned is None or planned.frozen
-            is_trained = whole.requires_grad if isinstance(whole, torch.nn.Parameter) else not is_frozen
-            self._register(name, tensor.clone(), is_trained)
+            given, planned = state[name], PARAMETERS.get(name)
+            whole = given.detach().reshape(planned.shape if planned else -1)
+            stages, is_frozen = planned.stages if planned else updaters[name], planned is None or planned.frozen
+            is_trained = given.requires_grad if isinstance(given, torch.nn.Parameter) else not is_frozen
+            if STAGES > 1 and is_trained and is_frozen:
+                raise ValueError(f"the model trains {name!r}, but the plan's pipeline has it frozen")
+            if STAGES > 1 and not whole.is_meta:
+                whole = whole.to(self.device, copy=True, memory_format=torch.contiguous_format)
+                dist.broadcast(whole, 0)
+            self.holders[name], has_training = stages[0], has_training or is_trained
+            if stage() in stages:
+                self._register(name, distribute_tensor(whole, mesh, placements).clone(), is_trained)
+        if STAGES > 1 and has_training:
+            self._register(OTHER_STAGES, distribute_tensor(torch.zeros(()), mesh), is_trained=True)
+
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.pop(prefix + OTHER_STAGES, None)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
+        own = {prefix + name: x for name, x in self._parameters.items() if name == OTHER_STAGES}
+        super()._load_from_state_dict(state | own, prefix, *others)
 
     def _register(self, name: str, tensor: Tensor, is_trained: bool) -> None:
         """Under a module for each part of its name."""
@@ -87,7 +114,12 @@ class ShardedModel(torch.nn.Module):
 
     def full_state_dict(self) -> dict[str, Tensor]:
         """Whole tensors on the CPU, under all their original names and shapes. Every rank must call it."""
-        whole = {name: x.detach().full_tensor().cpu() for name, x in self.tensors().items()}
+        own, whole = self.tensors(), {}
+        for name, holder in self.holders.items():
+            found: list[Any] = [own[name].detach().full_tensor().cpu() if stage() == holder else None]
+            if STAGES > 1:
+                dist.broadcast_object_list(found, _peer(holder), self.network.across[tuple(range(STAGES))], self.device)
+            whole[name] = found[0]
         return {name: whole[held].reshape(shape) for name, (held, shape) in self.originals.items()}
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> DTensor | tuple[DTensor, ...]:
@@ -103,9 +135,25 @@ class ShardedModel(torch.nn.Module):
         step = _Step(call, state, own)
         weights = step.weights()
         given |= step.constants(weights)
-        results = [step.accumulate(weights, given)] if MICROBATCHES > 1 else step.forward(weights, given, 0)
-        results = [self._result(x, pairs) for x, pairs in zip(results, RESULTS.values(), strict=True)]
+        if MICROBATCHES * STAGES > 1:
+            values = self._in_passes(step, weights, given)
+        else:
+            values = step.forward(weights, given, 0, 0)
+        results = [self._result(values[name], result.split) for name, result in RESULTS.items()]
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _in_passes(self, step: _Step, weights: Values, given: Values) -> Values:
+        parameters, passes = dict(self.named_parameters()), _Passes(step, weights, given)
+        stand_in = [step.state[OTHER_STAGES]] if OTHER_STAGES in parameters else []
+        trained = [*(weights[name] for name in passes.leaves), *stand_in]
+
+        def backward(gradients: Gradients) -> Gradients:
+            if stand_in:  # once every parameter has its gradient
+                torch.autograd.Variable._execution_engine.queue_callback(lambda: _share_norms(parameters))
+            return [*passes.backward(gradients), *[None] * len(stand_in)]
+
+        results = passes.forward(trains=torch.is_grad_enabled() and bool(trained))
+        return dict(zip(RESULTS, _Results.apply(results, backward, *trained), strict=True))
 
     def _checked(self, inputs: dict[str, Tensor]) -> tuple[dict[str, Tensor], set[str]]:
         """The inputs that are used, and which of them hold one replica's samples."""
@@ -183,8 +231,8 @@ def parallelize(model: Any, mesh: DeviceMesh | None = None) -> ShardedModel:
             "model does. Export the config again without --plan, pins or --mesh, for a module that runs your model."
         )
     mesh = make_mesh() if mesh is None else mesh
-    if mesh.mesh.tolist() != torch.arange(math.prod(MESH.values())).reshape(*MESH.values()).tolist():
-        raise ValueError(f"the mesh must be {MESH}, with its ranks in order")
+    if dist.get_world_size() != _ranks().numel() or mesh.mesh.tolist() != _ranks()[stage()].tolist():
+        raise ValueError(f"the mesh must be {MESH}, with the ranks of this stage in order")
     state, trained = _state(model)
     state |= {name: torch.view_as_real(x) for name, x in state.items() if name in PARAMETERS and x.is_complex()}
     for name, planned in PARAMETERS.items():

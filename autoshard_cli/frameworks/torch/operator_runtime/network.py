@@ -16,22 +16,36 @@ from autoshard_cli.frameworks.torch.operator_runtime.settings import (
     DATA_AXES,
     MESH,
     MICROBATCHES,
+    PARAMETERS,
+    STAGES,
 )
 
 Place = tuple[int, ...]  # a device's coordinates in the mesh
 Box = list[tuple[int, int]]  # a range of each dimension
 
 SIZES = (*MESH.values(), MICROBATCHES)
+STAGE_RANKS = math.prod(MESH.values())
 
 
 def make_mesh(device_type: str | None = None) -> DeviceMesh:
-    """The plan's DeviceMesh: on the accelerator if there is one, and else on the CPU."""
-    devices = math.prod(MESH.values())
+    """The DeviceMesh of this rank's stage: on the accelerator if there is one, and else on the CPU."""
+    devices = STAGES * STAGE_RANKS
     if dist.get_world_size() != devices:
         raise ValueError(f"the plan is for {devices} processes, but there are {dist.get_world_size()}")
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     device_type = device_type or (accelerator.type if accelerator else "cpu")
-    return init_device_mesh(device_type, tuple(MESH.values()), mesh_dim_names=tuple(MESH))
+    axes = {"stage": STAGES} | MESH if STAGES > 1 else MESH
+    return init_device_mesh(device_type, tuple(axes.values()), mesh_dim_names=tuple(axes))[tuple(MESH)]
+
+
+def stage() -> int:
+    """Which of the STAGES this rank belongs to."""
+    return int(dist.get_rank() // STAGE_RANKS)
+
+
+def _ranks() -> Tensor:
+    """By stage, and by place in the mesh."""
+    return torch.arange(STAGES * STAGE_RANKS, device="cpu").view(STAGES, *MESH.values())
 
 
 def _count(axes: Iterable[int]) -> int:
@@ -45,7 +59,7 @@ def _index(axes: Iterable[int], place: Place) -> int:
 
 def replica() -> int:
     """Which of the REPLICAS parts of the data this rank reads."""
-    return _index(DATA_AXES, list(itertools.product(*map(range, MESH.values())))[dist.get_rank()])
+    return _index(DATA_AXES, list(itertools.product(*map(range, MESH.values())))[dist.get_rank() % STAGE_RANKS])
 
 
 def _along(pairs: Pairs, dim: int) -> list[int]:
@@ -71,17 +85,26 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def _own_group(ranks: Tensor, dims: list[int]) -> dist.ProcessGroup:
+    """Every rank makes all the groups that lie along `dims`, and keeps the one that it is in."""
+    groups = ranks.movedim(dims, list(range(-len(dims), 0))).reshape(-1, math.prod(ranks.shape[dim] for dim in dims))
+    if groups.shape[1] == dist.get_world_size():
+        return dist.group.WORLD
+    return dist.new_subgroups_by_enumeration(groups.tolist())[0]
+
+
 class Network:
     """The collectives of one rank."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
         self.place = tuple(mesh.get_coordinate())
         self.groups: dict[Axes, dist.ProcessGroup] = {(axis,): mesh.get_group(axis) for axis in range(mesh.ndim)}
-        self.groups[tuple(range(mesh.ndim))] = dist.group.WORLD
-        for count in range(2, mesh.ndim):
+        for count in range(2, mesh.ndim + 1):
             for axes in itertools.combinations(range(mesh.ndim), count):
-                ranks = mesh.mesh.movedim(axes, tuple(range(-count, 0))).reshape(-1, _count(axes))
-                self.groups[axes] = dist.new_subgroups_by_enumeration(ranks.tolist())[0]
+                self.groups[axes] = _own_group(_ranks(), [axis + 1 for axis in axes])
+        # The ranks at this place in several stages.
+        joined = {tuple(range(STAGES)), *(each.stages for each in PARAMETERS.values())}
+        self.across = {each: _own_group(_ranks()[list(each)], [0]) for each in sorted(joined) if len(each) > 1}
 
     def members(self, axes: Axes) -> list[Place]:
         """The places of a group's ranks, in order."""

@@ -19,6 +19,7 @@ class MeshMove(NamedTuple):
 class Parameter(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
+    stages: tuple[int, ...] = (0,)  # that hold a copy
     frozen: bool = False
     gather: tuple[MeshMove, ...] = ()  # from the stored rows to the slice that is used
     gather_once: bool = False  # for all microbatches
@@ -29,6 +30,25 @@ class Input(NamedTuple):
     dtype: str
     split: Pairs
     unused: bool = False
+
+
+class Result(NamedTuple):
+    shape: tuple[int, ...]  # of this device's slice
+    dtype: str
+    split: Pairs
+    chunk: int = 0
+
+
+class Route(NamedTuple):
+    """A tensor that one chunk of the pipeline hands to another."""
+
+    tensor: str
+    source: int
+    target: int
+    shape: tuple[int, ...]  # of this device's slice of a microbatch
+    dtype: str
+    gradient: bool = False  # comes back
+    routed: bool = False  # its shape depends on the tokens' choice of experts
 
 
 class Form(NamedTuple):
@@ -49,5 +69,6 @@ class Op(NamedTuple):
     form: int
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    chunk: int = 0
     constant: bool = False  # every device computes it whole
     segment: int = 0  # operators that share a number above 0 run again in backward

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from autoshard_cli.frameworks.torch.operator_runtime.block import Block, _is_used
+from autoshard_cli.frameworks.torch.operator_runtime.block import _USED, Block
 from autoshard_cli.frameworks.torch.operator_runtime.network import _count, _wide
 from autoshard_cli.frameworks.torch.operator_runtime.products import (
     _axes,
@@ -79,7 +79,7 @@ def _layer_norm(
 ) -> tuple[Tensor, Tensor, Tensor]:
     axes = list(range(at.attrs["begin_norm_axis"] % x.ndim, x.ndim))
     is_plain = all(each is None or (each.ndim, each.dtype) == (len(axes), x.dtype) for each in (gain, bias))
-    needs_moments = any(map(_is_used, at.op.outputs[1:]))
+    needs_moments = not _USED.isdisjoint(at.op.outputs[1:])
     if is_plain and not (at.form.talk or at.op.constant or needs_moments):
         y, mean, scale = torch.native_layer_norm(x, x.shape[axes[0] :], gain, bias, at.attrs["epsilon"])
         return y, mean, scale

@@ -1,4 +1,4 @@
-"""One call of the model: the operators in order, recomputation and microbatches."""
+"""One pass of a microbatch through a chunk of the model: the operators in order, and recomputation."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from autoshard_cli.frameworks.torch.adjoint import _Linear
-from autoshard_cli.frameworks.torch.operator_runtime.block import _LAST_USE, _VARYING, Block, ModelCall
+from autoshard_cli.frameworks.torch.operator_runtime.block import Block, ModelCall
 from autoshard_cli.frameworks.torch.operator_runtime.kernels import KERNELS
 from autoshard_cli.frameworks.torch.operator_runtime.network import (
     _slice,
@@ -20,6 +20,7 @@ from autoshard_cli.frameworks.torch.operator_runtime.network import (
 )
 from autoshard_cli.frameworks.torch.operator_runtime.records import Axes, MeshMove, Op
 from autoshard_cli.frameworks.torch.operator_runtime.settings import (
+    BATCH_BLOCKS,
     BATCH_DIMS,
     DATA_AXES,
     FORMS,
@@ -28,11 +29,32 @@ from autoshard_cli.frameworks.torch.operator_runtime.settings import (
     OPERATORS,
     PARAMETERS,
     PLACEMENTS,
+    REPLICAS,
     RESULTS,
+    ROUTES,
     SUM_GRADIENTS_IN_FLOAT32,
 )
 
 Values = dict[Any, Tensor]
+
+
+class _Chunk:
+    """The operators that a stage runs in one pass. Without a pipeline, that is all of them."""
+
+    def __init__(self, number: int) -> None:
+        ops = [op for op in OPERATORS if op.chunk == number and not op.constant]
+        self.segments = [(segment, list(each)) for segment, each in itertools.groupby(ops, lambda op: op.segment)]
+        self.last_use = {name: op.name for op in ops for name in op.inputs}
+        self.leaving = {name for name, result in RESULTS.items() if result.chunk == number}
+        self.leaving |= {route.tensor for route in ROUTES if route.source == number}
+
+
+_chunk = functools.cache(_Chunk)
+
+
+def _microbatch_of(x: Tensor, dim: int, parts: int, microbatch: int) -> Tensor:
+    """A view of `x`, which is one of so many `parts` of the batch. It has a further dimension, for the blocks."""
+    return x.unflatten(dim, (BATCH_BLOCKS // parts, MICROBATCHES, -1)).select(dim + 1, microbatch)
 
 
 class _Regathered:
@@ -60,6 +82,8 @@ class _Step:
         """Each parameter's local rows in the plan's type. On the way back, its replicas add up their gradients."""
         found = {}
         for name, parameter in PARAMETERS.items():
+            if name not in self.state:  # it is another stage's
+                continue
             x, dtype = self.state[name], getattr(torch, parameter.dtype)
             if x.requires_grad:
                 replicas = tuple(axis for axis, each in enumerate(PLACEMENTS[name]) if each.is_replicate())
@@ -107,8 +131,9 @@ class _Step:
         """Each tensor is let go after its last use."""
         for op in ops:
             self._run(op, values, microbatch)
+            chunk = _chunk(op.chunk)
             for name in (*op.inputs, *op.outputs):
-                if name not in RESULTS and _LAST_USE.get(name, op.name) == op.name:
+                if name not in chunk.leaving and chunk.last_use.get(name, op.name) == op.name:
                     values.pop(name, None)
 
     def _run_on_copy(self, ops: Iterable[Op], values: Values, microbatch: int) -> Values:
@@ -133,7 +158,8 @@ class _Step:
         """This device's slice of an input or a constant, for one microbatch."""
         if isinstance(x, DTensor):
             return x.to_local()
-        x = x.chunk(MICROBATCHES, BATCH_DIMS[name])[microbatch] if name in BATCH_DIMS else x
+        if MICROBATCHES > 1 and (dim := BATCH_DIMS.get(name)) is not None:
+            x = _microbatch_of(x, dim, REPLICAS if name in self.own else 1, microbatch).flatten(dim, dim + 1)
         split = INPUTS[name].split if name in INPUTS else ()
         if name in self.own:
             held = tuple((axis, BATCH_DIMS[name]) for axis in DATA_AXES)
@@ -143,48 +169,21 @@ class _Step:
                 x = self.network.gather(x.to(self.call.device), DATA_AXES, held)
         return _slice(x, split, self.network.place).to(self.call.device)
 
-    def forward(self, weights: Values, given: Values, microbatch: int) -> list[Tensor]:
-        values = self._start(weights) | {name: self._arrive(name, x, microbatch) for name, x in given.items()}
+    def forward(
+        self, weights: Values, given: Values, microbatch: int, number: int, received: Iterable[tuple[str, Tensor]] = ()
+    ) -> Values:
+        """What leaves the chunk of that `number`."""
+        chunk, values = _chunk(number), self._start(weights) | dict(received)
+        values |= {name: self._arrive(name, x, microbatch) for name, x in given.items() if name in chunk.last_use}
         with torch.autograd.graph.saved_tensors_hooks(self._pack, lambda unpack: unpack()):
-            for segment, ops in _SEGMENTS:
+            for segment, ops in chunk.segments:
                 if segment and torch.is_grad_enabled():
                     run = functools.partial(self._run_on_copy, ops, values, microbatch)
                     values = checkpoint(run, use_reentrant=False, preserve_rng_state=False)
                 else:
                     self._run_all(ops, values, microbatch)
-        return [values[name] for name in RESULTS]
-
-    def accumulate(self, weights: Values, given: Values) -> Tensor:
-        """The loss over all microbatches. Each goes backward at once; the loss's own backward delivers the sum."""
-        trained = {name: x for name, x in weights.items() if x.requires_grad}
-        leaves = {name: x.detach().requires_grad_() for name, x in trained.items()}
-        for leaf in leaves.values():
-            leaf.grad_dtype = _wide(leaf.dtype)
-        losses = []
-        for microbatch in range(MICROBATCHES):
-            [loss] = self.forward(weights | leaves, given, microbatch)
-            if loss.requires_grad:
-                loss.backward()
-            losses.append(loss.detach())
-        return _Accumulated.apply(torch.stack(losses).sum(), [x.grad for x in leaves.values()], *trained.values())
-
-
-class _Accumulated(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor | None], *weights: Tensor) -> Tensor:
-        ctx.gradients, ctx.dtypes = gradients, [x.dtype for x in weights]
-        return loss.clone()
-
-    @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
-        for at, dtype in enumerate(ctx.dtypes):  # one at a time, so that both widths are never held at once
-            gradients[at] = None if gradients[at] is None else gradients[at].mul_(scale).to(dtype)
-        return None, None, *gradients
+        return {name: values[name] for name in chunk.leaving}
 
 
 def _sum_dtype(x: Tensor) -> torch.dtype:
     return _wide(x.dtype) if SUM_GRADIENTS_IN_FLOAT32 else x.dtype
-
-
-_SEGMENTS = [(segment, list(ops)) for segment, ops in itertools.groupby(_VARYING, lambda op: op.segment)]

@@ -1,4 +1,4 @@
-"""One forward, one backward (1F1B), with or without interleaving, as Megatron-LM orders it."""
+"""The order of a pipeline's passes: one forward, one backward (1F1B) as in Megatron-LM, or fill-drain as in GPipe."""
 
 from typing import Any, NamedTuple, TypeVar
 
@@ -26,6 +26,7 @@ class Schedule(NamedTuple):
     stages: int = 1
     interleave: int = 1  # chunks on each stage
     microbatches: int = 1
+    fill_drain: bool = False  # every forward pass comes before any backward one. It takes as long, and holds more.
 
     @property
     def is_valid(self) -> bool:
@@ -34,15 +35,19 @@ class Schedule(NamedTuple):
 
     def warm_up(self, stage: int) -> int:
         """The forward passes that a stage runs before it starts to alternate."""
+        if self.fill_drain:
+            return self.microbatches * self.interleave
         behind = self.stages - stage - 1
         return behind if self.interleave == 1 else 2 * behind + (self.interleave - 1) * self.stages
 
     def when_full(self) -> "Schedule":
         """With as many microbatches as it takes to fill every chunk, at the most."""
-        return self._replace(microbatches=min(self.microbatches, 2 * self.stages))
+        return self if self.fill_drain else self._replace(microbatches=min(self.microbatches, 2 * self.stages))
 
     def in_flight(self) -> NDArray[np.float64]:
         """For each chunk, the microbatches that it holds when its stage holds the most."""
+        if self.fill_drain:
+            return np.full(self.stages * self.interleave, float(self.microbatches))
         total = np.linspace(self.warm_up(0), self.warm_up(self.stages - 1), self.stages).round() + 1
         # Chunks fill in turn, a round each, and what is left over starts the first chunk's next round.
         held = (total - self.stages * np.arange(self.interleave)[:, None]).clip(0, self.stages)

@@ -1,16 +1,16 @@
 """When each pass of a schedule starts and ends, given how long each stage takes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from autoshard_cli.schedule.one_f_one_b import Pass, Schedule
+from autoshard_cli.schedule.order import Pass, Schedule
 
 
-@dataclass(frozen=True)
-class TimedPass:
+class TimedPass(NamedTuple):
     stage: int
     backward: bool
     microbatch: int
+    chunk: int
     start: float
     end: float
 
@@ -31,7 +31,7 @@ def simulate(schedule: Schedule, times: Sequence[tuple[float, float]]) -> list[T
             start = max(free[stage], ends[needed])
             ends[current] = free[stage] = start + times[stage][current.backward] / schedule.interleave
             if free[stage] > start:
-                passes.append(TimedPass(stage, current.backward, current.microbatch, start, free[stage]))
+                passes.append(TimedPass(stage, *current, start, free[stage]))
             waiting.append((stage + (-1 if current.backward else 1)) % stages)
     return passes
 

@@ -1,6 +1,7 @@
 """The closed forms against the order itself, run pass by pass."""
 
 from collections import Counter
+from itertools import product
 
 import numpy as np
 import pytest
@@ -11,11 +12,11 @@ from autoshard_cli.planner.request import Request, workload_of
 from autoshard_cli.planner.setup import Setup
 from autoshard_cli.readers.model import read_model
 from autoshard_cli.readers.topology_file import read_topology
-from autoshard_cli.schedule.one_f_one_b import Pass, Schedule
+from autoshard_cli.schedule.order import Pass, Schedule
 from autoshard_cli.search.pipeline import Partition
 from tests.graphs import CONFIGS
 
-SCHEDULES = [Schedule(p, v, m) for p in (1, 2, 4, 5) for v in (1, 2, 3) for m in (1, 4, 5, 20)]
+SCHEDULES = [Schedule(*each) for each in product((1, 2, 4, 5), (1, 2, 3), (1, 4, 5, 20), (False, True))]
 VALID = [each for each in SCHEDULES if each.is_valid]
 
 
@@ -52,7 +53,7 @@ def simulated(schedule, chunk_seconds):
 
 @pytest.mark.parametrize("schedule", VALID, ids=str)
 def test_the_step_takes_as_long_as_its_turns(schedule):
-    stages, interleave, microbatches = schedule
+    stages, interleave, microbatches, _ = schedule
     turns = Partition(stages, interleave, np.arange(stages * interleave)).turns(microbatches, 0)
     assert simulated(schedule, [1 / interleave] * (stages * interleave)) == pytest.approx(turns.sum())
 
