@@ -50,9 +50,13 @@ class Topology:
 
     @property
     def server_devices(self) -> int:
-        innermost = self.levels[0].size if self.levels else 1
-        return innermost if innermost <= LARGEST_SERVER else _RACK_SERVER
+        return devices_in_a_server(self.levels[0].size if self.levels else 1)
 
     def memory_limit(self, asked: int | Literal["none"] | None) -> float:
         """Bytes on one device, given `--memory`."""
         return inf if asked == "none" else asked or int(self.device.memory * self.tuning.usable_memory)
+
+
+def devices_in_a_server(innermost: int) -> int:
+    """Given the size of the innermost level, which may be a whole rack."""
+    return innermost if innermost <= LARGEST_SERVER else _RACK_SERVER

@@ -9,7 +9,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from autoshard_cli.figures import duration, size
+from autoshard_cli.cluster.topology import devices_in_a_server
+from autoshard_cli.figures import counted, duration, size
 from autoshard_cli.plan.schema import Plan
 
 TEMPLATES = Path(__file__).parent / "templates"
@@ -126,6 +127,20 @@ def table_keys(module: str) -> list[str]:
     return [str(key.value) for key in table.value.keys if isinstance(key, ast.Constant)]
 
 
+def _torchrun(plan: Plan) -> dict[str, str]:
+    """The command up to its script, and where to run it. Ranks fill the servers in order, as they were costed."""
+    server = devices_in_a_server(plan.hardware.levels[0][1] if plan.hardware.levels else 1)
+    if plan.devices <= server:
+        return {"where": "on one server", "command": f"torchrun --nproc-per-node {plan.devices}"}
+    full, rest = divmod(plan.devices, server)
+    servers, processes = (full + 1, f"$((NODE_RANK < {full} ? {server} : {rest}))") if rest else (full, str(server))
+    return {
+        "where": f"on each of {servers:,} servers, with NODE_RANK from 0 and the first as MASTER_ADDR",
+        "command": f"torchrun --nnodes {servers} --nproc-per-node {processes} \\\n"
+        f'{2 * _INDENT}--node-rank "${{NODE_RANK:?}}" --master-addr "${{MASTER_ADDR:?}}"',
+    }
+
+
 def render(template: str, plan: Plan, **values: Any) -> str:
     import jinja2  # planning alone needs no template
 
@@ -136,9 +151,9 @@ def render(template: str, plan: Plan, **values: Any) -> str:
         keep_trailing_newline=True,
     )
     environment.filters["literal"] = literal
-    hardware = f"{plan.devices} devices of {quoted(plan.hardware.topology[:_TEXT_WIDTH])}"
+    hardware = f"{counted(plan.devices, 'device')} of {quoted(plan.hardware.topology[:_TEXT_WIDTH])}"
     cost = f"{duration(plan.cost.step_seconds)} a step, {size(plan.cost.memory_bytes)} on the fullest device"
     # Python takes "coding: NAME" in a comment on the first two lines for the file's encoding, so no name stands there.
     model = quoted(plan.model.name[:_TEXT_WIDTH])
     header = f"# Written by autoshard.\n# Estimated: {cost}.\n# For {model},\n# on {hardware}."
-    return environment.get_template(template).render(plan=plan, header=header, **values)
+    return environment.get_template(template).render(plan=plan, header=header, torchrun=_torchrun(plan), **values)

@@ -5,8 +5,4 @@
 set -euo pipefail
 source "$1"
 
-GPUS_PER_NODE=8
-torchrun --nnodes $((WORLD_SIZE_PLANNED / GPUS_PER_NODE)) --nproc-per-node $GPUS_PER_NODE \
-    --master-addr "$MASTER_ADDR" --node-rank "$NODE_RANK" \
-    pretrain_gpt.py "${PARALLEL_ARGS[@]}" "${MODEL_ARGS[@]}" \
-    --mock-data --tokenizer-type NullTokenizer --train-iters 10 --lr 1e-4 --eval-iters 0 --eval-interval 10
+launch --mock-data --tokenizer-type NullTokenizer --train-iters 10 --lr 1e-4 --eval-iters 0 --eval-interval 10

@@ -231,6 +231,17 @@ def test_a_64_rank_plan_runs_on_the_fake_process_group(wide_llama):
     assert gradients == {each.name: each.stored_slice for each in plan.parameters}
 
 
+def test_a_call_without_the_count_of_labels_is_told_what_that_is(folder):
+    _, source = exported("torch", read_model(str(folder / "llama.pt2"), {}, None), 1)
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    try:
+        model = module_of(source).parallelize(sample.build())
+        with pytest.raises(TypeError, match="Pass num_items_in_batch, the number of labels that count"):
+            model(sample.batches(1)[0])
+    finally:
+        dist.destroy_process_group()
+
+
 @pytest.mark.usefixtures("rank_37_of_64")
 def test_a_model_or_a_batch_that_is_not_the_plans_is_refused(wide_llama):
     _, module, config = wide_llama

@@ -9,7 +9,6 @@ from autoshard_cli.frameworks.torch.run import RunSettings
 from autoshard_cli.frameworks.torchtitan.adapters import titan_targets
 from autoshard_cli.frameworks.torchtitan.memory import loss_chunks
 from autoshard_cli.frameworks.torchtitan.model_limits import TitanModel
-from autoshard_cli.frameworks.trainer import machines
 from autoshard_cli.graph.architecture import Attention, Experts
 from autoshard_cli.models.rope import score_gain
 from autoshard_cli.plan.schema import Plan
@@ -44,11 +43,9 @@ def titan_module(workload: Workload, titan: TitanModel, plan: Plan) -> str:
         constants["LORA"] = {"rank": rank, "alpha": float(rank), "target_modules": titan_targets(workload)}
     files = ["parts", *titan.family.runtime, "model", *converters, "job"]
     modules = [f"torchtitan/runtime/{name}" for name in files]
-    nodes = machines(workload.topology)
     return render(
         "torchtitan.py.jinja",
         plan,
-        launch=f"--nnodes {nodes} --nproc-per-node {plan.devices // nodes}",
         imports=merged_imports(modules),
         constants={name: literal(value) + _COMMENTS.get(name, "") for name, value in constants.items()},
         converters=converters,

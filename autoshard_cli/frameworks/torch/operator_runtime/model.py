@@ -159,7 +159,10 @@ class ShardedModel(torch.nn.Module):
         """The inputs that are used, and which of them hold one replica's samples."""
         needed = [name for name, each in INPUTS.items() if not each.unused]
         if not set(needed) <= inputs.keys() <= INPUTS.keys():
-            raise TypeError(f"the plan's inputs are {list(INPUTS)}, but it was given {list(inputs)}")
+            cause = f"the plan's inputs are {list(INPUTS)}, but it was given {list(inputs)}"
+            if "num_items_in_batch" in set(needed) - inputs.keys():  # the user's own model has no such argument
+                cause += ". Pass num_items_in_batch, the number of labels that count in the batches of all replicas"
+            raise TypeError(cause)
         found, own = {}, set()
         for name in needed:
             x, (shape, dtype, split, _) = inputs[name], INPUTS[name]
