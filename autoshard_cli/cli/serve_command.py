@@ -71,7 +71,7 @@ def serve(
     if unused := sorted(dims.keys() & {"batch", "seq"}):
         raise InputError(f"--dim {unused[0]} is for training", "Give --concurrency, --input-tokens or --output-tokens.")
     destination = Destination.of(output, format, model, f"{model}/config.json", topology)._replace(summary=summary)
-    search = search_serving(read_model(model, dims, None), options)
+    search = search_serving(read_model(model, dims, None, tell=remark), options)
     result = search.result()
     if verify:
         from autoshard_cli.report.serving import serving_verification_report

@@ -7,7 +7,7 @@ from autoshard_cli.api.arguments import read_arguments
 from autoshard_cli.api.job import Job, read_saved
 from autoshard_cli.api.occasion import as_planned, occasion_of
 from autoshard_cli.cli.flags import Planning
-from autoshard_cli.cli.output import Destination
+from autoshard_cli.cli.output import Destination, remark
 from autoshard_cli.cli.progress import progress_bar
 from autoshard_cli.errors import InputError, NoPlanFitsError
 from autoshard_cli.graph.model import Graph, Occasion
@@ -40,7 +40,7 @@ def start(flags: Planning, *inputs: str | None, output_from_file: bool = False) 
     inputs = (*inputs, model, f"{model}/config.json", config, arguments.topology)
     destination = Destination.of(arguments.output, arguments.format, *inputs)._replace(summary=arguments.summary)
     saved = read_saved(arguments)
-    graph = read_model(model, arguments.dim or {}, arguments.dtype, occasion_of(arguments, saved))
+    graph = read_model(model, arguments.dim or {}, arguments.dtype, occasion_of(arguments, saved), remark)
     return Job(as_planned(graph, saved) if saved else graph, arguments, saved), destination
 
 

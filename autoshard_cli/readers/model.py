@@ -14,27 +14,37 @@ from autoshard_cli.ops.dtypes import parse_float_dtype
 from autoshard_cli.readers.document import Document
 from autoshard_cli.readers.expressions import refuse_zeros
 
+Tell = Callable[[str], None]
 _WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".gguf", ".h5", ".pkl")
 _HUB_NAME = re.compile(r"https?://.*|[\w-]+/[\w.-]+(?<!\.yaml)(?<!\.yml)(?<!\.json)", re.IGNORECASE)
 
 
-def read_model(source: str, dims: Mapping[str, int], dtype: str | None, occasion: Occasion = Occasion()) -> Graph:  # noqa: B008
+def read_model(
+    source: str,
+    dims: Mapping[str, int],
+    dtype: str | None,
+    occasion: Occasion = Occasion(),  # noqa: B008
+    tell: Tell | None = None,
+) -> Graph:
     """`source` is a path, or `-` for standard input. `dims` and `dtype` override the model's own.
 
-    `occasion` settles what a config leaves open.
+    `occasion` settles what a config leaves open. `tell` gets a remark before a long wait.
     """
     dtype = None if dtype is None else parse_float_dtype(dtype)
-    return _in_order(_read(source, dims, dtype, occasion))
+    return _in_order(_read(source, dims, dtype, occasion, tell))
 
 
-def _read_config(document: Document, dims: Mapping[str, int], dtype: str | None, occasion: Occasion) -> Graph:
+def _read_config(
+    document: Document, dims: Mapping[str, int], dtype: str | None, tell: Tell | None, occasion: Occasion
+) -> Graph:
     from autoshard_cli.readers.hugging_face.config import read_config
 
     given = {**occasion.given_dims, **dims}
-    graph = _in_order(read_config(document, given, dtype, occasion))
+    graph = _in_order(read_config(document, given, dtype, occasion, tell))
     if occasion.inference:
         graph = _for_inference(graph)
-    return replace(graph, given_dims=given, occasion=occasion, reread=partial(_read_config, document, dims, dtype))
+    reread = partial(_read_config, document, dims, dtype, tell)
+    return replace(graph, given_dims=given, occasion=occasion, reread=reread)
 
 
 def _for_inference(graph: Graph) -> Graph:
@@ -55,7 +65,7 @@ def _in_order(graph: Graph) -> Graph:
     return replace(graph, parameters={name: graph.parameters[name] for name in (*order, *sorted(graph.parameters))})
 
 
-def _read(source: str, dims: Mapping[str, int], dtype: str | None, occasion: Occasion) -> Graph:
+def _read(source: str, dims: Mapping[str, int], dtype: str | None, occasion: Occasion, tell: Tell | None) -> Graph:
     path = Path(source)
     suffix = path.suffix.lower()
     if suffix in (".pt2", ".onnx"):
@@ -78,7 +88,7 @@ def _read(source: str, dims: Mapping[str, int], dtype: str | None, occasion: Occ
         raise InputError("there is no such file or folder", fix, Location(source))
     document = Document.open(source)
     if isinstance(document.data, dict) and "model_type" in document.data:
-        return _read_config(document, dims, dtype, occasion)
+        return _read_config(document, dims, dtype, tell, occasion)
     if isinstance(document.data, dict) and "ops" not in document.data and Path(source).name == "config.json":
         fix = 'A Hugging Face config names its family there, as in "model_type": "llama".'
         raise InputError("missing key 'model_type'", fix, document.where())

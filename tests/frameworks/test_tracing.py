@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 
+from autoshard_cli import api
 from autoshard_cli.errors import InputError
 from autoshard_cli.graph.axes import microbatch_obstacle, trace_axis
 from autoshard_cli.graph.structure import structure_of
@@ -85,8 +86,8 @@ def config_of(model_type):
     return CONFIGS[model_type] | {"model_type": model_type}
 
 
-def trace(config, dtype="float32", **dims):
-    return tracing.trace_config(Document(json.dumps(config).encode(), "config.json"), dims, dtype, BATCH)
+def trace(config, dtype="float32", tell=None, **dims):
+    return tracing.trace_config(Document(json.dumps(config).encode(), "config.json"), dims, dtype, BATCH, tell)
 
 
 def real_model(config, auto=transformers.AutoModelForCausalLM):
@@ -222,6 +223,13 @@ def test_the_command_runs_no_code_of_the_repository_and_imports_torch_once(tmp_p
     assert not {"torch", "transformers"} & {line.rpartition("|")[2].strip() for line in second.stderr.splitlines()}
 
 
+def test_the_python_api_traces_in_silence(tmp_path, capfd):
+    (tmp_path / "config.json").write_text(json.dumps(config_of("cohere2")))
+    api.load(tmp_path, dims={"batch": BATCH, "seq": SEQ})
+    assert list((tmp_path / "cache/autoshard/traces").iterdir())
+    assert capfd.readouterr() == ("", "")
+
+
 def test_a_config_that_transformers_saved_keeps_its_infinity(tmp_path):
     transformers.AutoConfig.for_model(**config_of("mamba2")).save_pretrained(tmp_path)
     saved = json.loads((tmp_path / "config.json").read_text())
@@ -229,10 +237,11 @@ def test_a_config_that_transformers_saved_keeps_its_infinity(tmp_path):
     assert {op.attrs["max_step"] for op in trace(saved, seq=SEQ).ops if op.type == "Mamba2Scan"} == {None}
 
 
-def test_a_damaged_or_unwritable_cache_is_no_failure(tmp_path, monkeypatch, capsys):
+def test_a_damaged_or_unwritable_cache_is_no_failure(tmp_path, monkeypatch):
     def is_traced(**dims):
-        assert trace(config_of("opt"), **dims).dims.items() >= dims.items()
-        return "Tracing" in capsys.readouterr().err
+        remarks = []
+        assert trace(config_of("opt"), tell=remarks.append, **dims).dims.items() >= dims.items()
+        return "Tracing" in "".join(remarks)
 
     assert [is_traced(seq=8), is_traced(seq=8)] == [True, False]
     (entry,) = (tmp_path / "cache/autoshard/traces").iterdir()

@@ -1,6 +1,6 @@
 """Read a Hugging Face config.json: build its family's graph, or trace transformers' own model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import lcm
 from pathlib import Path
@@ -28,14 +28,20 @@ def default_batch(device_counts: Sequence[int]) -> int:
     return common if common <= 4 * batch else batch
 
 
-def read_config(document: Document, dims: Mapping[str, int], dtype: str | None, occasion: Occasion) -> Graph:
+def read_config(
+    document: Document,
+    dims: Mapping[str, int],
+    dtype: str | None,
+    occasion: Occasion,
+    tell: Callable[[str], None] | None = None,
+) -> Graph:
     batch, dtype = default_batch(occasion.devices), dtype or occasion.dtype or DEFAULT_DTYPE
     if not is_built_in(document.data):
         from autoshard_cli.readers.hugging_face.tracing import trace_config
 
         refuse_zeros(dims)
         planned = {name: size for name, size in occasion.dims.items() if name in ("batch", "seq", "images")}
-        return trace_config(document, {**planned, **dims}, dtype, batch)
+        return trace_config(document, {**planned, **dims}, dtype, batch, tell)
     stem, place = Path(document.file).stem, Location(document.file)
     builder = GraphBuilder(document.data["model_type"] if stem in ("config", "<stdin>") else stem, dtype)
     try:

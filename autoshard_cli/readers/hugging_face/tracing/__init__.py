@@ -9,7 +9,7 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -25,7 +25,13 @@ from autoshard_cli.readers.hugging_face.tracing.request import DIMS, OFFLINE, PA
 from autoshard_cli.readers.imported.lowering.dispatch import CAPACITY
 
 
-def trace_config(document: Document, dims: Mapping[str, int], dtype: str | None, default_batch: int = 64) -> Graph:
+def trace_config(
+    document: Document,
+    dims: Mapping[str, int],
+    dtype: str | None,
+    default_batch: int = 64,
+    tell: Callable[[str], None] | None = None,
+) -> Graph:
     """The model that transformers builds from this config, in training mode and with a loss."""
     model_type = document.data["model_type"]
     if not isinstance(model_type, str):
@@ -38,7 +44,8 @@ def trace_config(document: Document, dims: Mapping[str, int], dtype: str | None,
     request = TraceRequest.of(document.data, {"batch": default_batch, **sizes}, dtype)
     trace = cache.load(request)
     if trace is None:
-        print(f"Tracing {model_type!r:.80} with transformers; the result is kept for next time...", file=sys.stderr)
+        if tell:
+            tell(f"Tracing {model_type!r:.80} with transformers; the result is kept for next time...")
         trace = _run_worker(request)
         if refusal := trace.get("refusal"):
             raise InputError(refusal["cause"], refusal["fix"], document.where(*refusal["keys"]))
