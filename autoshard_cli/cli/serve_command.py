@@ -58,6 +58,7 @@ def serve(
     from autoshard_cli.plan.values import pairs
     from autoshard_cli.readers.model import read_model
     from autoshard_cli.report.serving import serving_gist, serving_report
+    from autoshard_cli.serving.launch import launch_command, refusals
 
     options = read_serving_options({
         "devices": devices, "topology": topology, "memory": memory, "input_tokens": input_tokens,
@@ -82,10 +83,8 @@ def serve(
         destination = destination.saying("verification passed" if found.passed else "verification FAILED")
         destination.show(data, lambda: serving_verification_report(result, found))
         raise typer.Exit(not found.passed)
-    destination = destination.saying(serving_gist(result))
+    destination, refusal = destination.saying(serving_gist(result)), next(refusals(search), None)
     if options.to and result.meets_targets:
-        from autoshard_cli.serving.launch import launch_command
-
         destination.write(launch_command(options.to, search))
     elif options.to:
         nearest = f"The nearest is --recipe {result.recipe} --concurrency {result.concurrency}"
@@ -95,9 +94,9 @@ def serve(
     elif destination.format == "html" and not summary:
         from autoshard_cli.report.html.frontier import render_serving_page
 
-        destination.write(render_serving_page(result))
+        destination.write(render_serving_page(result, refusal))
     else:
-        destination.show(result, lambda: serving_report(result))
+        destination.show(result, lambda: serving_report(result, refusal))
     raise typer.Exit(not result.meets_targets)
 
 

@@ -15,11 +15,12 @@ _MOST_LAYOUTS = 8
 _LEFT_OUT = "bursts, unequal lengths, prefix reuse, speculative decoding, and prefill on devices of its own"
 
 
-def serving_report(result: Serving) -> Report:
+def serving_report(result: Serving, refusal: tuple[str, str | None] | None = None) -> Report:
+    """`refusal` is why no engine can launch it, with a fix."""
     title = f"Serving {result.model} on {result.devices:,} x {result.topology}"
     frontier = "No other layout or concurrency is better in both time per token and throughput."
     sections = [
-        Section(title, [Facts(_answer(result))], is_answer=True),
+        Section(title, [Facts([*_answer(result), *_next_step(result, refusal)])], is_answer=True),
         Section("Frontier", [frontier, _table(result, result.frontier)]),
     ]
     if len(result.layouts) > 1:
@@ -72,9 +73,17 @@ def _answer(result: Serving) -> list[tuple[str, str | Toned]]:
                 Toned(f"The times are unchecked: no measured run had {' or '.join(result.unchecked)}.", "warning"),
             )
         )
-    if result.meets_targets:
-        rows.append(("Next", "add --to vllm or --to sglang for the launch command, or --verify to run the layout"))
     return rows
+
+
+def _next_step(result: Serving, refusal: tuple[str, str | None] | None) -> list[tuple[str, str | Toned]]:
+    if not result.meets_targets:
+        return []
+    if refusal is None:
+        return [("Next", "add --to vllm or --to sglang for the launch command, or --verify to run the layout")]
+    cause, fix = refusal
+    text = f"--to writes no command, since an engine {cause}. {fix or ''}".rstrip()
+    return [("Launch", Toned(text, "warning")), ("Next", "add --verify to run the layout")]
 
 
 def _against(seconds: float, target: float | None) -> str:

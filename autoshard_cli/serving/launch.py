@@ -31,7 +31,9 @@ def objections(engine: str, layout: ServingLayout, topology: Topology) -> Iterat
 
 def launch_command(engine: str, search: ServingSearch) -> str:
     layout, topology = search.best.layout, search.topology
-    for cause, fix in _refusals(engine, search):
+    for cause in objections(engine, layout, topology):
+        raise InputError(f"{TITLES[engine]} {cause}")
+    for cause, fix in refusals(search):
         raise InputError(f"{TITLES[engine]} {cause}", fix)
     server, devices = topology.server_devices, layout.stage.devices * layout.pp
     # One command starts all the replicas of a server, unless the engine would make them share their experts.
@@ -46,21 +48,25 @@ def launch_command(engine: str, search: ServingSearch) -> str:
         f"# It refuses a request longer than those planned for: {options.input_tokens:,} tokens in "
         f"and {options.output_tokens:,} out, {options.length:,} in all."
     )
+    lines.append("# Arguments of this script, such as --port 8001, go to the engine.")
     if servers > 1:
         lines.append(f"# Run it on each of {servers} servers, with NODE_RANK from 0 and the first as MASTER_ADDR.")
     if (copies := layout.replicas // together) > 1:
         each = counted(devices * together, "device")
         lines.append(f"# Start {copies} copies, each on {each} and a --port of its own, behind a load balancer.")
+        if devices * together < server:
+            variable = "HIP_VISIBLE_DEVICES" if topology.device.platform == "amd" else "CUDA_VISIBLE_DEVICES"
+            lines.append(f"# Give the copies on one server devices of their own, with {variable}.")
     layers = search.model.stage_layers(layout.pp)
     if len(set(layers)) > 1:
         lines.append(f"export {engine.upper()}_PP_LAYER_PARTITION={','.join(map(str, layers))}")
     words = (_vllm if engine == "vllm" else _sglang)(search, together, servers)
-    return "\n".join([*lines, " \\\n  ".join(words)]) + "\n"
+    return "\n".join([*lines, " \\\n  ".join([*words, '"$@"'])]) + "\n"
 
 
-def _refusals(engine: str, search: ServingSearch) -> Iterator[tuple[str, str | None]]:
+def refusals(search: ServingSearch) -> Iterator[tuple[str, str | None]]:
+    """What neither engine can launch, with a fix. Each cause follows the engine's name."""
     model, device, own = search.model, search.topology.device, checkpoint_format(search.model.architecture)
-    yield from ((cause, None) for cause in objections(engine, search.best.layout, search.topology))
     if device.platform in ("tpu", "ascend"):
         yield f"runs on {device.name} only through a port, whose flags are not written", None
     if own is not None and model.format != own and (own, model.format) != ("none", "fp8"):

@@ -27,12 +27,13 @@ LAUNCHES = {
 }
 
 
-def launched(folder, name, engine, node=0):
+def launched(folder, name, engine, node=0, arguments=()):
     """The search, the script, and the words that its last command is given."""
     config, flags = LAUNCHES[name]
     search = served(folder, config, concurrency=64, to=engine, **flags)
     script = launch_command(engine, search)
     stand_ins = 'vllm() { shift; printf "%s\\n" "$@"; }; python() { shift 2; printf "%s\\n" "$@"; }\n'
     variables = {"MODEL": str(folder), "NODE_RANK": str(node), "MASTER_ADDR": "127.0.0.1"}
-    words = subprocess.check_output(["bash", "-euc", stand_ins + script], env=os.environ | variables, text=True)
+    command = ["bash", "-euc", stand_ins + script, "serve.sh", *arguments]
+    words = subprocess.check_output(command, env=os.environ | variables, text=True)
     return search, script, words.splitlines()

@@ -66,3 +66,11 @@ def test_a_cut_never_parts_the_weights_of_one_scale(tmp_path):
     with pytest.raises(InputError, match="blocks of 128 quantised features"):
         served(tmp_path, config, devices=8, recipe="tp=8")
     assert served(tmp_path, config, devices=8, recipe="tp=8,ep=8").result().quantize == "fp8"
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_copies_on_one_server_can_have_their_own_ports_and_devices(tmp_path, engine):
+    _, script, words = launched(tmp_path, "windows", engine, arguments=["--port", "8001", "two words"])
+    assert words[-3:] == ["--port", "8001", "two words"]
+    assert "CUDA_VISIBLE_DEVICES" in script
+    assert "VISIBLE_DEVICES" not in launched(tmp_path, "replicas", engine)[1]

@@ -1,6 +1,7 @@
 """The answers of `serve`, against sizes worked out by hand and runs that were measured."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -195,3 +196,22 @@ def test_an_encoder_is_sent_to_plan(serve):
     code, _, err = serve("", CONFIGS / "bert-base.json")
     assert code == 2
     assert "--phase inference" in err
+
+
+@pytest.mark.parametrize(
+    ("options", "refusal"),
+    [
+        ("", None),
+        ("--quantize int4", "cannot load a checkpoint that is not quantised"),
+        ("--input-tokens 9000", "the model has 8,192 positions"),
+        ("--topology tpu-v5p", "only through a port"),
+    ],
+)
+@pytest.mark.parametrize("form", ["markdown", "html"])
+def test_the_answer_offers_a_launch_command_only_if_there_is_one(serve, options, refusal, form):
+    code, answer, _ = serve(f"--devices 1 {options} --format {form}")
+    answer = re.sub("</?span.*?>", "", answer)
+    assert (code, "for the launch command" in answer) == (0, not refusal)
+    code, _, errors = serve(f"--devices 1 {options} --to vllm")
+    assert code == (2 if refusal else 0)
+    assert not refusal or (refusal in errors and refusal in answer)

@@ -28,7 +28,7 @@ def _ticks(largest: float) -> list[float]:
     return [step * at for at in range(ceil(largest / step) + 1)]
 
 
-def render_serving_page(result: Serving) -> str:
+def render_serving_page(result: Serving, refusal: tuple[str, str | None] | None = None) -> str:
     points = [*result.frontier, *([] if any(is_answer(result, each) for each in result.frontier) else [result])]
     across = _ticks(max(point.tpot_seconds for point in points) * 1e3)
     up = _ticks(max(point.tokens_per_second for point in points))
@@ -55,7 +55,7 @@ def render_serving_page(result: Serving) -> str:
     target = (result.max_tpot_seconds or 0) * 1e3
     return render_template(
         "serving.html",
-        report=serving_report(result),
+        report=serving_report(result, refusal),
         box=(_LEFT, _RIGHT, _TOP, _BOTTOM),
         across=[(x(tick), f"{tick:,g}") for tick in across],
         up=[(y(tick), f"{tick:,.10g}") for tick in up],
