@@ -108,12 +108,19 @@ class Framework:
                 yield self.cannot(f"the switch {name}", f"Leave --set {name} out.")
         for technique in workload.techniques:
             if technique not in self.techniques:
-                yield self.cannot(f"--{technique}", "Leave it out, or leave --target to choose.")
+                yield self._lacks(technique)
         for name, reason in self.lacked_degrees.items():
             if (degree := getattr(configuration.recipe, name, 1)) > 1:
                 yield self.cannot(f"{name}={degree}: {reason}", f"Leave {name} out of the recipe.")
         if self.layouts == "recipes":
             yield from self._beyond_recipes(workload, configuration, plan)
+
+    def _lacks(self, technique: str) -> Diagnostic:
+        """`--offload auto` stops at the least that fits in any framework, so another may still fit with more."""
+        offloads = [each for each in self.techniques if each.startswith("offload ")]
+        if technique.startswith("offload ") and offloads:
+            return self.cannot(f"--{technique}, only --{offloads[0]}", "Give that, or leave --target to choose.")
+        return self.cannot(f"--{technique}", "Leave it out, or leave --target to choose.")
 
     def admits(self, workload: Workload, configuration: Configuration) -> bool:
         return next(self.objections(workload, configuration), None) is None

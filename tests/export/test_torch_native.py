@@ -52,3 +52,10 @@ def test_what_the_runtime_cannot_do_is_refused_by_name(config, options, reason, 
     (tmp_path / "config.json").write_text(json.dumps(SMALL | config))
     assert run(["export", str(tmp_path), "--devices=4", "--dim=batch=8,seq=16", "--to=torch", *options.split()]) == 2
     assert reason in " ".join(capsys.readouterr().err.split())
+
+
+def test_a_refused_offload_names_the_one_that_runs(capsys):
+    line = ["export", str(RUNS.parent / "configs/gpt2.json"), "--devices=2", "--to=torch"]
+    assert run([*line, "--offload=optimizer"]) == 2
+    assert "cannot express --offload optimizer, only --offload parameters" in capsys.readouterr().err
+    assert run([*line, "--offload=parameters"]) == 0
