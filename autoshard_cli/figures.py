@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from math import ceil
 
+MANY_TIMES = 10  # from this ratio on, a percentage is hard to read
 _LONGEST_LIST = 4
 _SIZE_UNITS = [(2**40, " TiB"), (2**30, " GiB"), (2**20, " MiB"), (2**10, " KiB"), (1, " B")]
 _TIME_UNITS = [(1, " s"), (1e-3, " ms"), (1e-6, " us"), (1e-9, " ns")]
@@ -60,7 +61,9 @@ def percent(share: float) -> str:
 
 
 def change(old: float, new: float) -> str:
-    """The signed relative change."""
+    """The signed relative change, or the factor where that reads better."""
+    if old and new / old >= MANY_TIMES:
+        return f"{new / old:,.0f}x"
     return f"{new / old - 1:+.{1 if abs(new / old - 1) >= 0.001 else 3}%}" if old else ""
 
 

@@ -46,6 +46,8 @@ def _switches(plan: Plan) -> str:
 
 
 def _gap(plan: Plan) -> str:
+    if 1 + plan.cost.gap >= figures.MANY_TIMES:
+        return f"{figures.change(1, 1 + plan.cost.gap)} the proven lower bound"
     if plan.cost.gap > _SAME:
         return f"{percent(plan.cost.gap)} above the proven lower bound"
     return "0%: proven the best of those searched"
@@ -59,13 +61,20 @@ def _recipe(plan: Plan) -> str:
     return f"this plan is {'' if same else 'within 1% of '}the plain recipe {plan.recipe}"
 
 
+def _name(baseline: Baseline) -> str:
+    """The plain baselines keep a pipeline that the user asked for, which their names alone would hide."""
+    stages = baseline.configuration.stages if baseline.configuration else 1
+    return f"{baseline.name} in {stages} stages" if stages > 1 and baseline.name != "best recipe" else baseline.name
+
+
 def _gain(plan: Plan, baseline: Baseline) -> str:
+    name = _name(baseline)
     if not baseline.fits:
-        return f"{baseline.name} does not fit"
+        return f"{name} does not fit"
     speed = baseline.step_seconds / plan.cost.step_seconds if baseline.step_seconds and plan.cost.step_seconds else 1
     if round(speed, 2) == 1:
-        return f"level with {baseline.name}"
-    return f"{max(speed, 1 / speed):.2f}x {'faster' if speed > 1 else 'slower'} than {baseline.name}"
+        return f"level with {name}"
+    return f"{max(speed, 1 / speed):.2f}x {'faster' if speed > 1 else 'slower'} than {name}"
 
 
 def baselines(plan: Plan) -> Section:
@@ -76,7 +85,7 @@ def baselines(plan: Plan) -> Section:
     )
     rows: list[list[Cell]] = [
         [
-            Toned(each.name, "strong") if each is own else each.name,
+            Toned(each.name, "strong") if each is own else _name(each),
             duration(each.step_seconds),
             size(each.memory_bytes),
             Toned("yes", "good") if each.fits else Toned("no", "bad"),

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from autoshard_cli.figures import change, duration, size
+from autoshard_cli.figures import MANY_TIMES, change, duration, size
 from autoshard_cli.plan.schema import Plan
 from autoshard_cli.report.background import fits
 from autoshard_cli.report.diff import Difference, compare
@@ -46,14 +46,22 @@ def judge(plan: Plan, gates: Gates) -> Verdict:
         ("memory", cost.memory_bytes, gates.max_memory, size),
     ):
         if budget is not None:
-            relation = "within" if value <= budget else f"{change(budget, value).lstrip('+')} over".strip()
-            checks.append(Finding(name, value <= budget, f"{show(value)} is {relation} the budget of {show(budget)}"))
+            detail = f"{show(value)} is {_relation(value, budget)} the budget of {show(budget)}"
+            checks.append(Finding(name, value <= budget, detail))
     drift = compare(gates.against, plan) if gates.against else None
     if drift:
         checks.append(
             Finding("drift", not drift.differ, f"changed: {extent(drift)}" if drift.differ else "the same plan")
         )
     return Verdict(all(each.passed for each in checks), checks, cost.step_seconds, cost.memory_bytes, drift)
+
+
+def _relation(value: float, budget: float) -> str:
+    if value <= budget:
+        return "within"
+    if budget and value / budget >= MANY_TIMES:
+        return change(budget, value)
+    return f"{change(budget, value).lstrip('+')} over".strip()
 
 
 def check_report(name: str, verdict: Verdict, gates: Gates, plan: Plan | None) -> Report:

@@ -83,6 +83,8 @@ def _layout(plan: Plan) -> str:
 
 def _batch(plan: Plan) -> str:
     cost, passes = plan.cost, phrases.microbatch_text(plan)
+    if plan.schedule.order == "fill-drain" and plan.origin.options.phase == "training":
+        passes += "; all go forward before any goes back (fill-drain)"
     if not cost.samples_per_second:
         return passes
     samples = round(cost.samples_per_second * cost.step_seconds)
@@ -152,10 +154,11 @@ def _alternatives(plan: Plan) -> ReportTable:
         if first.step_seconds is None:
             return [names, "", "", Aside(" ".join((first.reason or "").split()), "faint")]
         recipe = first.configuration and first.configuration.recipe
-        slower = first.step_seconds / plan.cost.step_seconds - 1 if plan.cost.step_seconds else 0
+        ratio = first.step_seconds / plan.cost.step_seconds if plan.cost.step_seconds else 1
+        slower = f"({ratio:,.0f}x)" if ratio >= figures.MANY_TIMES else f"({round((ratio - 1) * 100):+d}%)"
         return [
             names,
-            f"{rough_duration(first.step_seconds)} {f'({round(slower * 100):+d}%)':>7}",
+            f"{rough_duration(first.step_seconds)} {slower:>7}",
             size(first.memory_bytes or 0),
             str(recipe) if recipe else "a layout for each operator",
         ]

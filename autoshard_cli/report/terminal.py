@@ -7,7 +7,7 @@ from itertools import groupby
 
 from rich import box
 from rich import table as rich_table
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console, RenderableType
 from rich.text import Text
 
@@ -125,15 +125,22 @@ class _Screen:
         if isinstance(cell, Aside) and self.aside_lines:
             lines = text.wrap(self.console, width, overflow="fold")
             if len(lines) > self.aside_lines:
-                lines[self.aside_lines - 1].append(" " + lines[self.aside_lines].plain)
-                lines[self.aside_lines - 1].truncate(width, overflow="ellipsis")
-                return Text("\n").join(lines[: self.aside_lines])
+                *whole, last = lines[: self.aside_lines]
+                return Text("\n").join([*whole, Text(_cut_short(last.plain, width), text.style)])
         return text
 
     def draw(self, renderable: RenderableType) -> list[str]:
         with self.console.capture() as captured:
             self.console.print(renderable, overflow="fold")
         return [_TRAILING_SPACES.sub("", line.rstrip(" ")) for line in captured.get().removesuffix("\n").split("\n")]
+
+
+def _cut_short(line: str, width: int) -> str:
+    """With an ellipsis after its last word that leaves room for one. Only a word that fills the line is broken."""
+    words = line.split()
+    while len(words) > 1 and cell_len(" ".join(words)) >= width:
+        words.pop()
+    return set_cell_size(" ".join(words), max(width - 1, 0)).rstrip() + "…"
 
 
 def _bar(share: float, width: int) -> Text:

@@ -94,6 +94,12 @@ def test_check_budgets(autoshard):
     assert autoshard("check lesson.yaml --max-step-time soon").code == 2
 
 
+@pytest.mark.parametrize(("budget", "said"), [(32, "53.1% over the budget"), (1, "49x the budget")])
+def test_check_gives_a_large_excess_as_a_factor(autoshard, budget, said):
+    memory = autoshard("plan lesson.yaml --format json").json["cost"]["memory_bytes"]
+    assert said in autoshard(f"check lesson.yaml --max-memory {memory * budget // 49}").out
+
+
 def test_check_reports_drift_whatever_the_rank(autoshard):
     autoshard("plan lesson.yaml --rank 5 -o plan.json")
     assert autoshard("check lesson.yaml --against plan.json --rank 2 --memory 1GiB").code == 0

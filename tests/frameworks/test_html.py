@@ -282,6 +282,11 @@ def test_the_devices_stay_in_view_and_names_keep_their_ends(visit, mixtral, widt
     }""")
 
 
+def test_long_names_of_operators_wrap_within_the_table_of_stages(visit):
+    plan = api.plan(api.load(CONFIGS.parent / "models/t5_base_2l.pt2"), devices=2, pipeline=2, target="torch")
+    assert visit(plan, 400).locator("#stages .scroll").evaluate("(each) => each.scrollWidth <= each.clientWidth")
+
+
 def test_back_and_reload_restore_controls_and_picture_alike(visit, mixtral, tmp_path):
     def state():
         values = [page.input_value(name) for name in ("#view", "#rank", "#filter")]

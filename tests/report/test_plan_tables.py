@@ -126,3 +126,10 @@ def test_json_has_one_record_a_line_and_reads_back(pipelined):
         for key in ("inputs", "ops", "parameters", "comm", "baselines", "alternatives")
         for record in json.loads(written)[key]
     ]
+
+
+def test_a_baseline_that_keeps_a_pipeline_says_so(pipelined):
+    staged = {"step_seconds": pipelined.cost.step_seconds, "memory_bytes": 1, "configuration": pipelined.configuration}
+    pipelined.baselines = [Baseline(name=name, fits=True, **staged) for name in ("data parallel", "best recipe")]
+    assert ["Gain", "level with data parallel in 2 stages, level with best recipe"] in rows(pipelined)
+    assert "data parallel in 2 stages" in [row[0] for row in rows(pipelined)]

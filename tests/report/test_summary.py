@@ -112,3 +112,26 @@ def test_the_answer_says_where_a_pipeline_would_use_devices_that_repeat_work():
     launchable, piped = (api.plan(graph, devices=3, topology="tpu-v5p", pipeline=stages) for stages in ("auto", 3))
     assert piped.cost.step_seconds < launchable.cost.step_seconds / 1.5
     assert "Groups of 3 devices repeat the same work. A pipeline may" in answer(launchable, width=600)
+
+
+@pytest.mark.parametrize("width", range(50, 101, 5))
+def test_an_answer_is_cut_short_between_words(pipelined, width):
+    words = ["uncomparable", "hardware", "misprediction", "of", "throughput"]
+    pipelined.cost.unchecked = [" ".join(words * 30)]
+    pipelined.alternatives = [Alternative(target=name, reason=" ".join([name, *words * 30])) for name in OTHERS]
+    lines, whole = answer(pipelined, width).splitlines(), set(answer(pipelined, 9999).split())
+    ends = [line.removesuffix("…").split()[-1] for line in lines if line.endswith("…")]
+    assert len(ends) > len(OTHERS)
+    assert set(ends) <= whole
+
+
+def test_the_answer_says_when_every_microbatch_is_held_at_once(pipelined):
+    assert "fill-drain" not in answer(pipelined)
+    pipelined.schedule.order = "fill-drain"
+    assert "per replica; all go forward before any goes back (fill-drain)" in answer(pipelined)
+
+
+@pytest.mark.parametrize(("ratio", "said"), [(9.5, "(+850%)"), (1234, "(1,234x)")])
+def test_a_far_slower_framework_is_given_as_a_factor(pipelined, ratio, said):
+    pipelined.alternatives = [Alternative(target="jax", step_seconds=ratio * pipelined.cost.step_seconds)]
+    assert said in answer(pipelined)
