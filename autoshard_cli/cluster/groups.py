@@ -13,7 +13,15 @@ Axis = tuple[int, int]
 
 
 def axes_of(matrix: Sequence[int], indices: Iterable[int]) -> tuple[Axis, ...]:
-    return tuple((prod(matrix[index + 1 :]), matrix[index]) for index in sorted(indices) if matrix[index] > 1)
+    """Neighbours are joined, so that a group has the same axes however finely its matrix is written."""
+    axes: list[Axis] = []
+    for index in sorted(indices):
+        stride, size = prod(matrix[index + 1 :]), matrix[index]
+        if axes and axes[-1][0] == stride * size:
+            size *= axes.pop()[1]
+        if size > 1:
+            axes.append((stride, size))
+    return tuple(axes)
 
 
 def members(axes: Sequence[Axis], rank: int) -> list[int]:
@@ -37,9 +45,9 @@ def reach(axes: tuple[Axis, ...], unit: int, devices: int) -> tuple[int, int]:
     firsts = np.arange(min(devices, lcm(unit, *edges)))
     for stride, size in axes:
         firsts = firsts[firsts // stride % size == 0]
-    offsets = _offsets(axes)
-    shares = [np.unique((first + offsets) // unit, return_counts=True)[1] for first in np.unique(firsts % unit)]
-    return max(map(len, shares)), int(min(share.min() for share in shares))
+    blocks_of = (np.flatnonzero(np.bincount(firsts % unit))[:, None] + _offsets(axes)) // unit  # [group, member]
+    is_first = np.diff(blocks_of, prepend=-1) > 0
+    return int(is_first.sum(1).max()), int(np.diff(np.flatnonzero(is_first), append=is_first.size).min())
 
 
 def aligned_unit(axes: tuple[Axis, ...], most: int) -> int:

@@ -64,8 +64,9 @@ class Links:
         groups = matrices.groups(masks)
         is_new = np.isnan(table[0, 0].take(groups))
         if is_new.any():
-            for group in set(groups[is_new].tolist()):
-                table[..., group] = self._group(_axes(*matrices.listed.group(group)), copies)
+            new = np.flatnonzero(np.bincount(groups[is_new])).tolist()
+            prices = [self._group(_axes(*matrices.listed.group(group)), copies) for group in new]
+            table[..., new] = np.array(prices).transpose(1, 2, 0)
         return Price(table, groups, self.bucket_bytes or np.inf)
 
     def between_stages(self, stage_devices: int | Ints) -> Price:

@@ -105,9 +105,10 @@ class Communication:
         if fields["kind"] not in LOCAL_KINDS:
             stages = tuple(fields.get("stages") or [fields["stage"]])
             fields["group"] = self._group(tuple(fields["device_matrix"]), tuple(fields.get("axes", ())), stages)
-            if not fields.get("fusion"):
-                fields |= {"reuse": True, "rank_list": self.groups[fields["group"]]}
-        self.steps.append(Step.model_validate(fields))
+            fields["reuse"] = not fields.get("fusion")
+        self.steps.append(step := Step.model_validate(fields))
+        if step.reuse:  # validation would copy the list for each step
+            step.rank_list = self.groups[fields["group"]]
 
     def _name_group(self, matrix: Matrix, axes: tuple[int, ...], stages: tuple[int, ...]) -> str:
         place = self.request.options.rank % self.devices

@@ -190,7 +190,7 @@ def first_valid(site: Site, passes: int | Ints, matrices: Matrices, choices: Int
                 tried = masks | (wanted == every_factor) << axis
                 valid = is_valid(rule, sizes, matrices.sizes(tried).T, tried.T)
                 factors[axis] = np.where(valid & (wanted > REPEAT), wanted, factors[axis])
-                masks |= (factors[axis] == every_factor) << axis
+                masks = np.where(valid, tried, masks)
     return Placements(matrices, factors.T, masks.T, _finish(site))
 
 

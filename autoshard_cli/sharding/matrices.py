@@ -78,8 +78,9 @@ def matrices_of(matrix: Matrix) -> Matrices:
 def distinct_rows(*columns: Ints) -> tuple[Ints, Ints]:
     """Of columns of counts: the first row of each sort, and the sort of each row."""
     key, keys = np.zeros(len(columns[0]), np.int64), 1
-    for column in columns:
-        values = int(column.max(initial=0)) + 1
+    for column, values in zip(columns, (np.max(columns, 1, initial=0) + 1).tolist(), strict=True):
+        if values == 1:
+            continue
         if keys * values >> 62:
             key, keys = np.unique(key, return_inverse=True)[1], len(key)
         key, keys = key * values + column, keys * values
