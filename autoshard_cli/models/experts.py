@@ -8,14 +8,15 @@ from autoshard_cli.models.mlp import gate_halves, mlp
 from autoshard_cli.models.scope import Scope, whole_if_possible
 
 _SEQUENCE_CUTS = 64
+_LONGEST_BLOCK = 64  # tokens, so that a long sequence can be cut further
 _TOLERATED_SPARE = 0.05  # of the slots
 
 
 def routing_block(seq: int, count: int, top_k: int, capacity_percent: int) -> int:
-    """The largest block that leaves no slot spare and lets the sequence be cut 64 ways, or the nearest to that."""
+    """A block that leaves no slot spare and lets the sequence be cut 64 ways or more, or the nearest to that."""
     unit = 100 * count // gcd(100 * count, top_k * capacity_percent)
     if seq % unit == 0:
-        return seq // _SEQUENCE_CUTS if seq % (unit * _SEQUENCE_CUTS) == 0 else unit
+        return unit * gcd(seq // unit // gcd(seq // unit, _SEQUENCE_CUTS), max(1, _LONGEST_BLOCK // unit))
     for block in divisors(seq):
         filled = block * top_k * capacity_percent / (100 * count)
         if -filled % 1 <= filled * _TOLERATED_SPARE:

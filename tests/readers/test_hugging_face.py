@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from autoshard_cli.graph.model import Occasion
 from autoshard_cli.graph.repeats import find_repeats
 from autoshard_cli.ops.rule import Cut
 from autoshard_cli.plan.origin import graph_digest
@@ -84,11 +85,12 @@ def test_the_default_batch_grows_with_the_devices(counts, batch):
 
 
 def test_the_graphs_of_stored_plans_are_unchanged(tmp_path):
-    """The digests are those that the first release gives."""
+    """The digests are those that the first release gives, and so is the block, which a plan stores."""
     for line in (ROOT / "tests/data/released_config_digests.jsonl").read_text().splitlines():
         case = json.loads(line)
         (tmp_path / "config.json").write_text(json.dumps(case["config"]))
-        assert graph_digest(read_model(str(tmp_path), case["dims"], case["dtype"])) == case["digest"], case
+        saved = Occasion(dims={name: size for name, size in case.items() if name == "routing_block"})
+        assert graph_digest(read_model(str(tmp_path), case["dims"], case["dtype"], saved)) == case["digest"], case
 
 
 def carried_from(graph, tensor, dim):

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator
 
 from autoshard_cli.errors import InputError, did_you_mean
 from autoshard_cli.graph.architecture import Architecture, Experts, Head
+from autoshard_cli.models.experts import routing_block
 from autoshard_cli.readers import limits
 from autoshard_cli.readers.document import Document
 from autoshard_cli.readers.hugging_face.families import FAMILIES, family_of
@@ -19,7 +20,7 @@ from autoshard_cli.readers.hugging_face.quantization import read_quantization
 from autoshard_cli.readers.hugging_face.settings import ConfigSection, Extent
 
 LONGEST_DEFAULT_SEQ = 4096
-_OPEN_DIMS = ("batch", "seq", "images", "image_size", "mtp_layers")
+_OPEN_DIMS = ("batch", "seq", "images", "image_size", "mtp_layers", "routing_block")
 
 
 class _Labels(ConfigSection):
@@ -76,8 +77,8 @@ def describe(
         _add_prediction_layers(found, text, given)
     elif document.data.get("num_nextn_predict_layers"):
         found.notes.append("multi-token prediction is left out, as in transformers")
-    if isinstance(stated, Mixture) and isinstance(text, Mixture) and text.num_experts:
-        _add_routing(found, stated, text, given)
+    if isinstance(text, Mixture) and text.num_experts:
+        _add_routing(found, text, given)
     if issubclass(family := family_of(model.model_type), Multimodal):
         found.model = replace(found.model, text_model_type=family.text_types[0])
     if wrapper:
@@ -114,11 +115,13 @@ def _add_prediction_layers(found: Description, text: Predicting, given: Mapping[
         found.notes.append(f"multi-token prediction is left out, as in transformers, without {flag}")
 
 
-def _add_routing(found: Description, stated: Mixture, text: Mixture, given: Mapping[str, int]) -> None:
+def _add_routing(found: Description, text: Mixture, given: Mapping[str, int]) -> None:
     if any(isinstance(layer.mlp, Experts) for layer in (*found.model.layers, *found.model.prediction_layers)):
         found.notes.append("routing is assumed to load every expert equally")
     capacity = given.get("capacity_percent", 100)
-    block = given.get("routing_block") or stated.routing_block(text, found.dims["seq"], capacity)
+    block = given.get("routing_block") or routing_block(
+        found.dims["seq"], text.num_experts, text.num_experts_per_tok, capacity
+    )
     found.dims |= {"routing_block": block, "capacity_percent": capacity}
 
 

@@ -19,7 +19,6 @@ from autoshard_cli.graph.architecture import (
     Rope,
     Router,
 )
-from autoshard_cli.models.experts import routing_block
 from autoshard_cli.readers.fields import Count
 from autoshard_cli.readers.hugging_face.rope_scaling import RopeScaling
 from autoshard_cli.readers.hugging_face.settings import (
@@ -55,7 +54,7 @@ def of_layer(values: Sequence[Item], layer: int) -> Item:
 class Decoder(ConfigSection):
     class_prefix: ClassVar[str]  # of its classes in transformers
     names: ClassVar[ModuleNames] = ModuleNames()
-    # Stored plans hold the digest of this family's graph, which so keeps plain rotation and whole rounds of experts.
+    # Stored plans hold the digest of this family's graph, which so keeps plain rotation.
     stable_graph: ClassVar[bool] = False
     spellings = {
         "rope_theta": ["rope_parameters.rope_theta", "rope_theta"],
@@ -226,14 +225,6 @@ class Mixture(Decoder):
 
     def derived_sizes(self) -> dict[str, int]:
         return super().derived_sizes() | {"moe_intermediate_size": self.intermediate_size or 4 * self.hidden_size}
-
-    def routing_block(self, resized: Self, seq: int, capacity_percent: int) -> int:
-        if not self.stable_graph:
-            return routing_block(seq, resized.num_experts, resized.num_experts_per_tok, capacity_percent)
-        block = self.num_experts * (64 // self.num_experts or 1)
-        if seq % block == 0:
-            return block
-        return resized.num_experts if seq % self.num_experts == 0 else seq
 
     def has_experts(self, layer: int) -> bool:
         return True
