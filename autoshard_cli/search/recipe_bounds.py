@@ -177,7 +177,21 @@ class RecipeBounds:
     def _parameters_of_experts(self, drafts: Drafts) -> Known:
         dp, tp, _, cp, ep, etp, _, _, passes, storage, shard_devices = drafts
         one = np.ones_like(dp)
-        keys = dp * tp * cp, one, one, one, ep, etp, one, 0 * one, passes, storage, shard_devices // (ep * etp)
+        ends = (inner % outer * (outer % inner) for inner in (tp, tp * cp) for outer in (etp, ep * etp))
+        cuts = np.where(np.any(list(ends), 0), [tp, cp], 1)  # they matter only where they cross the grid
+        keys = (
+            dp * tp * cp // cuts.prod(0),
+            cuts[0],
+            one,
+            cuts[1],
+            ep,
+            etp,
+            one,
+            0 * one,
+            passes,
+            storage,
+            shard_devices // (ep * etp),
+        )
         return Known(self._expert_parameters, self._expert_parameters.columns(*keys))
 
     def _cost_ideal(self, kinds: Sequence[int], keys: Ints) -> Batch:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autoshard_cli.cost.channels import PASS
+from autoshard_cli.factoring import primes
 from autoshard_cli.schedule.order import stretch
 from autoshard_cli.search.context import perfect_shares
 from autoshard_cli.search.drafts import CONTEXTS, Decided, Drafts, RecipeSpace
@@ -23,6 +24,7 @@ from autoshard_cli.sharding.storage import Storage
 
 _SCHEDULES, _DRAFTS, _FINISHED = 64, 256, 64  # so many leave a pool at first
 _GROWTH = 3
+_MOST_DEVICES_CROSSED = 128  # on more, a bound on each recipe of such grids takes gigabytes
 _OUTSIDE_EXPERTS = ("dp", "tp", "cp", "sp", "context")
 _SLICE = 512  # drafts whose bounds for all rows stay in the processor's cache
 
@@ -107,8 +109,10 @@ class Sieve:
         step = self._steps[depth]
         drafts, parents = step.divide(drafts)
         if len(parents):
-            known = self._known(drafts, step.decided)
-            self._pools[depth + 1].add(drafts, np.maximum(bounds[parents], self._bound(drafts, known)))
+            own = self._bound(drafts, self._known(drafts, step.decided))
+            if Decided.GRID in step.decided and Decided.RECIPE not in step.decided:
+                own[self._may_cross(drafts)] = 0
+            self._pools[depth + 1].add(drafts, np.maximum(bounds[parents], own))
         return []
 
     def _ideal_seconds(self, schedules: Drafts) -> Floats:
@@ -131,6 +135,19 @@ class Sieve:
         by = drafts.pp, drafts.passes, drafts.sp, drafts.tp
         drafts, rows = drafts.divided(by, _OUTSIDE_EXPERTS, lambda *key: self._recipes(*key)[:1])
         return drafts, parents[rows]
+
+    def _may_cross(self, drafts: Drafts) -> Bools:
+        """Whether `tp` and `cp` can have other primes than the grid. It then lies on other ranks in each recipe."""
+        if self._bounds.context.devices > _MOST_DEVICES_CROSSED:
+            return np.zeros(len(drafts.pp), bool)
+        keys = drafts.pp, drafts.passes, drafts.sp, np.where(drafts.sp, 1, drafts.tp), drafts.ep * drafts.etp
+        first, sort = distinct_rows(*keys)
+        found = []
+        for *key, grid in zip(*(each.take(first).tolist() for each in keys), strict=True):
+            _, tp, cp, *_ = self._recipes(*key).T
+            cuts = int(np.lcm.reduce(tp * cp))
+            found.append(min(cuts, grid) > 1 and len(set(primes(cuts * grid))) > 1)
+        return np.array(found).take(sort)
 
     def _by_recipe(self, drafts: Drafts) -> tuple[Drafts, Ints]:
         grid_tp = np.where(drafts.sp, 1, drafts.tp)

@@ -74,16 +74,16 @@ def test_the_fastest_and_the_smallest_recipe_under_any_limit(config, target):
 WIDE = MIXTRAL | {"num_attention_heads": 16, "num_key_value_heads": 4, "num_hidden_layers": 1}
 
 
-def finished_drafts(config, **options):
+def finished_drafts(config, devices=8, batch=8, **options):
     options = Options.model_validate({"pipeline": 1, "zero": 1, "recompute": "none"} | options)
-    request = Request.of(workload_of(load(config, batch=8), read_topology(None, 8), options), "any")
+    request = Request.of(workload_of(load(config, batch=batch), read_topology(None, devices), options), "any")
     setup = Setup(request)
     space = AdmittedRecipes(Recipes(request), Schedules(request, setup.timed), must_run=False)
     sieve, drafts = Sieve(setup.timed_recipes, space, np.inf, by_memory=False), []
     while sieve.lowest < np.inf:
         drafts += sieve.advance()
     for draft in drafts:
-        problem = setup.timed.problem(layout_of(draft.degrees, 4), 8, draft.passes, draft.storage)
+        problem = setup.timed.problem(layout_of(draft.degrees, 4), devices, draft.passes, draft.storage)
         yield (
             draft,
             Solution.of(None, problem, setup.timed.evaluator(*space.table(1).rows[0]), [0] * len(problem.domains)),
@@ -99,6 +99,14 @@ def test_no_bound_is_above_its_recipe_however_the_experts_split_its_axes(vocabul
             draft.degrees
         )  # the rest count only where they are used
         assert draft.bound <= plan.outcome.seconds * (1 + 1e-9), draft.degrees
+
+
+@pytest.mark.parametrize(("experts", "batch"), [(8, 6), (6, 8)])
+def test_no_bound_is_above_a_recipe_whose_experts_have_other_primes_than_its_tp_and_cp(experts, batch):
+    config = WIDE | {"num_local_experts": experts, "intermediate_size": 3072, "max_position_embeddings": 3072}
+    drafts = list(finished_drafts(config, 12, batch, settings={"grad_accumulation_step": 1, "context": "ring"}))
+    assert any(draft.degrees.etp == 3 and draft.degrees.tp == 4 for draft, _ in drafts)
+    assert [draft.degrees for draft, plan in drafts if draft.bound > plan.outcome.seconds * (1 + 1e-9)] == []
 
 
 def test_a_pinned_input_leaves_the_bounds_on_the_rest_tight():
