@@ -177,21 +177,11 @@ class RecipeBounds:
     def _parameters_of_experts(self, drafts: Drafts) -> Known:
         dp, tp, _, cp, ep, etp, _, _, passes, storage, shard_devices = drafts
         one = np.ones_like(dp)
-        ends = (inner % outer * (outer % inner) for inner in (tp, tp * cp) for outer in (etp, ep * etp))
-        cuts = np.where(np.any(list(ends), 0), [tp, cp], 1)  # they matter only where they cross the grid
-        keys = (
-            dp * tp * cp // cuts.prod(0),
-            cuts[0],
-            one,
-            cuts[1],
-            ep,
-            etp,
-            one,
-            0 * one,
-            passes,
-            storage,
-            shard_devices // (ep * etp),
-        )
+        # `tp` and `cp` matter only where they and the grid cross, so that neither lies within the other.
+        cross = np.any([(dense % grid) * (grid % dense) for dense in (tp, tp * cp) for grid in (etp, ep * etp)], 0)
+        devices, tp, cp = dp * tp * cp, np.where(cross, tp, 1), np.where(cross, cp, 1)
+        degrees = devices // (tp * cp), tp, one, cp, ep, etp, one, 0 * one
+        keys = *degrees, passes, storage, shard_devices // (ep * etp)
         return Known(self._expert_parameters, self._expert_parameters.columns(*keys))
 
     def _cost_ideal(self, kinds: Sequence[int], keys: Ints) -> Batch:
