@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cache, cached_property
 from math import ceil, prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,13 +11,22 @@ from autoshard_cli.cluster.groups import axes_of, members
 from autoshard_cli.cost.channels import BACKWARD_KERNELS, FORWARD_KERNELS, STATIC, Channel
 from autoshard_cli.cost.model import Replicas
 from autoshard_cli.ops.rule import Rule, Shape
-from autoshard_cli.plan.schema import Map, PlannedOp, PlannedParameter, SharedLayout
+from autoshard_cli.plan.schema import Map, PlannedOp, PlannedParameter, SharedLayout, TensorUse
 from autoshard_cli.planner.comm import Communication
 from autoshard_cli.planner.step_fields import Fields
 from autoshard_cli.sharding.layout import PARTIAL, REPLICATED, Layout, Matrix
 from autoshard_cli.sharding.placement import REPEAT, Finish, Placement
 
 _UNCUT = -1  # as MindSpore's tensor maps write it
+
+
+class _Port(NamedTuple):
+    """The fields of a `TensorUse` that a placement decides."""
+
+    shape: Shape
+    slice: Shape
+    map: tuple[int | tuple[int, ...], ...]
+    partial: tuple[int, ...]
 
 
 class Listing:
@@ -30,6 +40,7 @@ class Listing:
         self._described = cache(_describe)
         self._placed = cache(self._described_at)
         self._stored = cache(self._stored_as)
+        self._use = cache(self._tensor_use)  # most operators read a tensor as it was written
 
     def divisor(self, position: int, slot: int) -> int:
         """How many devices hold the same slice of an output, and so count it again in the sum of their losses."""
@@ -52,10 +63,7 @@ class Listing:
         for at, op in enumerate(graph.ops):
             variable = self.cost_graph.operator_variables.get(at)
             fields, ports = self._placed(op.rule, variable)
-            uses = [
-                {**port, "tensor": tensor.name, "dtype": tensor.dtype, "dim_names": tensor.dim_names}
-                for tensor, port in zip(map(graph.tensors.__getitem__, op.inputs + op.outputs), ports, strict=True)
-            ]
+            uses = list(map(self._use, op.inputs + op.outputs, ports))
             recomputed = segments[at] >= 0 and variable is not None
             own = {
                 "name": op.name,
@@ -84,7 +92,14 @@ class Listing:
     def parameters(self) -> list[PlannedParameter]:
         return [self._parameter(name) for name in self.graph.parameters]
 
-    def _described_at(self, rule: Rule, variable: int | None) -> tuple[Fields, list[Fields]]:
+    def _tensor_use(self, name: str, port: _Port) -> TensorUse:
+        tensor, (shape, piece, tensor_map, partial) = self.graph.tensors[name], port
+        fields = {"tensor": name, "dtype": tensor.dtype, "dim_names": tensor.dim_names}
+        return TensorUse.model_validate(
+            fields | {"shape": shape, "slice": piece, "map": tensor_map, "partial": partial}
+        )
+
+    def _described_at(self, rule: Rule, variable: int | None) -> tuple[Fields, list[_Port]]:
         return self._described(rule, self._whole if variable is None else self.solution.placement(variable))
 
     def _shared(self, position: int, variable: int) -> list[SharedLayout]:
@@ -132,7 +147,7 @@ class Listing:
     def _copies(self, position: int, slot: int) -> int:
         op = self.graph.ops[position]
         port = self._placed(op.rule, self.cost_graph.operator_variables.get(position))[1][len(op.inputs) + slot]
-        return self.comm.devices * prod(port["slice"]) // prod(port["shape"])
+        return self.comm.devices * prod(port.slice) // prod(port.shape)
 
     @cached_property
     def _copies_of_loss(self) -> int:
@@ -141,15 +156,14 @@ class Listing:
         return self._copies(*at) // self.divisor(*at)
 
 
-def _describe(rule: Rule, placement: Placement) -> tuple[Fields, list[Fields]]:
+def _describe(rule: Rule, placement: Placement) -> tuple[Fields, list[_Port]]:
     """The fields of an operator, and of each of its tensors, that its placement decides."""
     ports = []
     for port, dims in enumerate(rule.ports):
         layout, shape = placement.layout(rule, port), rule.shape(dims)
-        partial = [len(layout.matrix) - 1 - axis for axis in layout.axes(PARTIAL)]
-        ports.append(
-            {"shape": shape, "slice": layout.slice(shape), "map": _map(layout, len(shape)), "partial": partial}
-        )
+        partial = tuple(len(layout.matrix) - 1 - axis for axis in layout.axes(PARTIAL))
+        tensor_map = tuple(tuple(each) if isinstance(each, list) else each for each in _map(layout, len(shape)))
+        ports.append(_Port(shape, tuple(layout.slice(shape)), tensor_map, partial))
     fields = {
         "strategy": placement.strategy(rule),
         "device_matrix": placement.matrix or (1,),

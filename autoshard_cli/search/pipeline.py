@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from autoshard_cli.errors import InputError
-from autoshard_cli.graph.model import Graph
+from autoshard_cli.graph.model import Graph, Op
 from autoshard_cli.graph.structure import Structure
 from autoshard_cli.schedule.order import Schedule
 from autoshard_cli.search.analysis import GraphAnalysis
@@ -151,11 +151,16 @@ def by_layers(analysis: GraphAnalysis, counts: Sequence[int], stages: int) -> Pa
     if any(start >= end for start, end in pairwise([*starts, len(analysis.sites)])):
         raise InputError("stage_layers leaves a chunk with nothing to run")
     partition = _from_starts(tuple(starts), analysis.graph, stages, len(counts) // stages)
-    for op, stage in zip(analysis.graph.ops, partition.stage_of.tolist(), strict=True):
-        if stages > 1 and op.stage not in (None, stage):
+    for at, op in _with_stages(analysis.graph) if stages > 1 else ():
+        if op.stage != (stage := partition.stage_of[at]):
             cause = f"operator {op.name!r} is pinned to stage {op.stage}, but stage_layers puts it on stage {stage}"
             raise InputError(cause, "Leave out one of the two.", op.where)
     return partition
+
+
+@lru_cache(maxsize=4)
+def _with_stages(graph: Graph) -> list[tuple[int, Op]]:
+    return [(at, op) for at, op in enumerate(graph.ops) if op.stage is not None]
 
 
 def pinned(graph: Graph, stages: int) -> Partition:

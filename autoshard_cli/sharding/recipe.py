@@ -44,8 +44,13 @@ class Degrees(NamedTuple):
         return cls(recipe.dp, recipe.tp, recipe.pp, recipe.cp, recipe.ep, recipe.etp, recipe.sp, context)
 
     def recipe(self, fsdp: int | None = None) -> Recipe:
-        dp, tp, pp, cp, ep, etp, sp, _ = self
-        return Recipe(dp=dp, tp=tp, pp=pp, cp=cp, ep=ep, etp=etp, sp=sp, fsdp=fsdp)
+        return _recipe(self._replace(context=None), fsdp)
+
+
+@lru_cache(maxsize=4096)
+def _recipe(degrees: Degrees, fsdp: int | None) -> Recipe:
+    dp, tp, pp, cp, ep, etp, sp, _ = degrees
+    return Recipe(dp=dp, tp=tp, pp=pp, cp=cp, ep=ep, etp=etp, sp=sp, fsdp=fsdp)
 
 
 class RecipeAxis(NamedTuple):
