@@ -50,27 +50,29 @@ class Attempt:
             raise
 
     @property
-    def lacks_a_recipe(self) -> bool:
+    def lacks_a_plan(self) -> bool:
         """Nothing fits, and only its least memory is still to be found."""
         search = self._search
         if isinstance(search, InputError) or self._workload.options.recipe or self._may_retry:
             return False
-        return search.lacks_a_recipe()
+        return _lacks_a_plan(search)
 
     @property
     def quick_solution(self) -> Solution | None:
         """Without a second try on meshes."""
         search = self._search
-        if isinstance(search, InputError) or search.lacks_a_recipe() or _failure(search):
+        if isinstance(search, InputError) or _lacks_a_plan(search) or _failure(search):
             return None
         return search.result.best
 
     def may_fit_in(self, memory: int) -> bool:
         search = self._search
-        return not self.lacks_a_recipe or (isinstance(search, FrameworkSearch) and search.has_recipe_within(memory))
+        return not self.lacks_a_plan or (isinstance(search, FrameworkSearch) and search.may_fit_in(memory))
 
     @property
     def row(self) -> Alternative:
+        if self.lacks_a_plan and framework(self.name).runtime(self._workload).layouts != "recipes":
+            return Alternative(target=self.name, reason=f"no plan fits; --target {self.name} says what it needs")
         outcome = self.outcome
         if isinstance(outcome, InputError):
             return Alternative(target=self.name, reason=outcome.problems[0].cause)
@@ -113,7 +115,7 @@ def fastest_framework(workload: Workload, progress: Progress | None) -> Plan:
 
 
 def _fastest_plan(attempts: list[Attempt]) -> Plan | None:
-    finished = [each for each in attempts if not each.lacks_a_recipe and isinstance(each.outcome, FrameworkSearch)]
+    finished = [each for each in attempts if not each.lacks_a_plan and isinstance(each.outcome, FrameworkSearch)]
     for attempt in sorted(finished, key=lambda each: each.row.step_seconds or 0.0):
         with suppress(InputError):
             return attempt.plan()
@@ -122,7 +124,7 @@ def _fastest_plan(attempts: list[Attempt]) -> Plan | None:
 
 def _plan_for_no_framework(workload: Workload, attempts: list[Attempt], progress: Progress | None) -> Plan:
     """A given recipe that is too large in every framework that runs it does not fit."""
-    outcomes = (each.outcome for each in attempts if not each.lacks_a_recipe)
+    outcomes = (each.outcome for each in attempts if not each.lacks_a_plan)
     errors = [each for each in outcomes if isinstance(each, NoPlanFitsError)]
     if not (errors and workload.options.recipe):
         try:
@@ -133,6 +135,12 @@ def _plan_for_no_framework(workload: Workload, attempts: list[Attempt], progress
         if attempt.may_fit_in(min(each.least for each in errors)) and isinstance(attempt.outcome, NoPlanFitsError):
             errors.append(attempt.outcome)
     raise min(errors, key=lambda each: each.least)
+
+
+def _lacks_a_plan(search: FrameworkSearch) -> bool:
+    with suppress(InputError):
+        return search.lacks_a_plan()
+    return False
 
 
 def _failure(search: FrameworkSearch) -> InputError | NoPlanFitsError | None:

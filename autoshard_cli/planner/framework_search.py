@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf
+from typing import NamedTuple
 
 from autoshard_cli.cost.channels import Channel
 from autoshard_cli.errors import InputError
@@ -23,6 +24,7 @@ from autoshard_cli.search.least_memory import smallest
 from autoshard_cli.search.recipes import RecipeSearch
 from autoshard_cli.search.solution import Solution
 from autoshard_cli.search.sparing import with_memory_to_spare
+from autoshard_cli.search.tasks import ScheduleChoice
 
 _TOLERANCE = 0.0009
 _CLUSTER_TOLERANCE = 0.0045
@@ -37,6 +39,14 @@ class Result:
     bound: float
     recipe: Solution | None  # the best recipe, where recipes were searched
     baselines: dict[str, Solution] | None = None
+
+
+class FirstRun(NamedTuple):
+    """Of the search over operators. It may have ended without a plan."""
+
+    joint: JointSearch
+    bound: float
+    baselines: dict[str, Solution] | None
 
 
 class FrameworkSearch:
@@ -63,12 +73,14 @@ class FrameworkSearch:
     def result(self) -> Result:
         return self._over_recipes() if self.request.by_recipe else self._over_layouts()
 
-    def lacks_a_recipe(self) -> bool:
-        """Only recipes are searched, and none fits."""
-        return self.request.by_recipe and not self._fastest_recipe
+    def lacks_a_plan(self) -> bool:
+        """It is proved that none fits, which is far quicker than finding the least memory."""
+        if self.request.by_recipe:
+            return not self._fastest_recipe
+        return bool(self._schedule_choices) and self._first_run.bound == inf
 
-    def has_recipe_within(self, memory: int) -> bool:
-        return self._recipe_search.smallest(memory) is not None
+    def may_fit_in(self, memory: int) -> bool:
+        return not self.request.by_recipe or self._recipe_search.smallest(memory) is not None
 
     @cached_property
     def configuration(self) -> Configuration:
@@ -95,23 +107,39 @@ class FrameworkSearch:
         best = search.simplest(_seconds(fastest) * (1 + self._slack)) or fastest
         return Result(best, _seconds(fastest), best)
 
-    def _over_layouts(self) -> Result:
+    @cached_property
+    def _schedule_choices(self) -> list[ScheduleChoice]:
+        return self.schedules.of(self.spaces.of, self.schedules.stage_counts)
+
+    @property
+    def _has_rivals(self) -> bool:
+        """Recipes and baselines compete unless the user has narrowed the search to something that excludes them."""
         request, options = self.request, self.request.options
-        schedules = self.schedules.of(self.spaces.of, self.schedules.stage_counts)
-        if not schedules:
-            raise self._refusal()
-        # Recipes and baselines compete unless the user has narrowed the search to something that excludes them.
         is_narrowed = options.search != "dp" or options.mesh or (request.workload.free_layouts and not request.plain)
-        competing = request.framework.layouts == "meshes" and not is_narrowed
-        baselines = data_parallel(self.setup, self.tolerance) if competing else None
-        rivals = [each for each in (baselines or {}).values() if each.outcome.memory <= request.limit]
-        recipe = self._fastest_recipe if competing and not request.plain else None
+        return request.framework.layouts == "meshes" and not is_narrowed
+
+    @property
+    def _recipes_compete(self) -> bool:
+        return self._has_rivals and not self.request.plain
+
+    @cached_property
+    def _first_run(self) -> FirstRun:
+        limit = self.request.limit
+        baselines = data_parallel(self.setup, self.tolerance) if self._has_rivals else None
+        rivals = [each for each in (baselines or {}).values() if each.outcome.memory <= limit]
+        recipe = self._fastest_recipe if self._recipes_compete else None
         rival = min(filter(None, [recipe, *rivals]), key=_seconds, default=None)
-        goal = Goal(request.limit, self.tolerance, rival, defended=rival is not None)
-        joint = JointSearch(self.setup.searched, schedules, goal, self._progress)
-        bound = joint.run(BUDGET)
+        goal = Goal(limit, self.tolerance, rival, defended=rival is not None)
+        joint = JointSearch(self.setup.searched, self._schedule_choices, goal, self._progress)
+        return FirstRun(joint, joint.run(BUDGET), baselines)
+
+    def _over_layouts(self) -> Result:
+        if not self._schedule_choices:
+            raise self._refusal()
+        options, (joint, bound, baselines) = self.request.options, self._first_run
+        goal, recipe = joint.goal, self._fastest_recipe if self._recipes_compete else None
         if goal.best is None:
-            joint.challenge(self._smallest_that_fits(with_recipes=competing and not request.plain))
+            joint.challenge(self._smallest_that_fits())
             bound = joint.run(BUDGET)
         best = goal.best
         assert best is not None
@@ -184,12 +212,12 @@ class FrameworkSearch:
             return by_heuristic(self.request, self.setup.searched)
         return beside_pins(choose_spaces(self.request, self.setup.cost_graph), self.request, self.setup.searched)
 
-    def _smallest_that_fits(self, with_recipes: bool) -> Solution:
+    def _smallest_that_fits(self) -> Solution:
         """It has tables of its own, so that the least that it names is found again under that limit."""
         request, setup = self.request, Setup(self.request)
         schedules = Schedules(request, setup.timed)
         choices = schedules.of(self.spaces.of, schedules.stage_counts)
-        recipe = self._recipe_search.smallest() if with_recipes else None
+        recipe = self._recipe_search.smallest() if self._recipes_compete else None
         least = smallest(
             setup.searched, choices, BUDGET // 3 if self._is_large else BUDGET, recipe, enough=request.limit
         )
