@@ -1,52 +1,25 @@
 """The best plan that one framework can run."""
 
-from dataclasses import dataclass, replace
 from functools import cached_property
-from math import inf
-from typing import NamedTuple
 
-from autoshard_cli.cost.channels import Channel
 from autoshard_cli.errors import InputError
 from autoshard_cli.plan.schema import NO_PIPELINE, Configuration, Plan
 from autoshard_cli.planner.assemble import Proof, assemble
-from autoshard_cli.planner.baselines import baseline_rows, data_parallel, describe
+from autoshard_cli.planner.baselines import baseline_rows, describe
 from autoshard_cli.planner.configuration import asked_configuration, configuration_of
+from autoshard_cli.planner.layout_search import LayoutSearch, Result
 from autoshard_cli.planner.overflow import no_plan_fits
 from autoshard_cli.planner.recipes import AdmittedRecipes, Recipes
 from autoshard_cli.planner.request import Request
 from autoshard_cli.planner.schedules import Schedules
 from autoshard_cli.planner.setup import Setup
-from autoshard_cli.planner.spaces import Spaces, batch_only, beside_pins, by_heuristic, choose_spaces, is_quickly_solved
-from autoshard_cli.search.agenda import BUDGET, Progress
-from autoshard_cli.search.branch import EXACT, Goal
-from autoshard_cli.search.joint import JointSearch
-from autoshard_cli.search.least_memory import smallest
+from autoshard_cli.planner.spaces import Spaces, batch_only, beside_pins, by_heuristic, choose_spaces
+from autoshard_cli.planner.tolerance import Tolerance
+from autoshard_cli.search.agenda import Progress
 from autoshard_cli.search.recipes import RecipeSearch
 from autoshard_cli.search.solution import Solution
-from autoshard_cli.search.sparing import with_memory_to_spare
-from autoshard_cli.search.tasks import ScheduleChoice
 
-_TOLERANCE = 0.0009
-_CLUSTER_TOLERANCE = 0.0045
-_CLUSTER = 64  # devices
-_SLACK = 0.00499  # predictions are far less exact than this, so within it a large problem takes the simplest plan
 _NEARLY = 1.01
-
-
-@dataclass(frozen=True)
-class Result:
-    best: Solution
-    bound: float
-    recipe: Solution | None  # the best recipe, where recipes were searched
-    baselines: dict[str, Solution] | None = None
-
-
-class FirstRun(NamedTuple):
-    """Of the search over operators. It may have ended without a plan."""
-
-    joint: JointSearch
-    bound: float
-    baselines: dict[str, Solution] | None
 
 
 class FrameworkSearch:
@@ -63,21 +36,23 @@ class FrameworkSearch:
             self.recipes.check(options.recipe)
         self.setup = Setup(request)
         self.schedules = Schedules(request, self.setup.timed)
-        self._progress = progress
         self.spaces = self._choose_spaces()
-        self._is_large = self.setup.cost_graph.tied or not self.spaces.exact
-        loose = _CLUSTER_TOLERANCE if request.devices > _CLUSTER else _TOLERANCE
-        self.tolerance = loose if self._is_large else EXACT
+        is_large = self.setup.cost_graph.tied or not self.spaces.exact
+        self._tolerance = Tolerance.of_large_problem(request.devices) if is_large else Tolerance()
+        self._admitted = AdmittedRecipes(self.recipes, self.schedules, must_run=self._promised)
+        self._layouts = LayoutSearch(self.setup, self.schedules, self.spaces, self._admitted, self._tolerance, progress)
 
     @cached_property
     def result(self) -> Result:
-        return self._over_recipes() if self.request.by_recipe else self._over_layouts()
+        if self.request.by_recipe:
+            return self._over_recipes()
+        if not self._layouts.choices:
+            raise self._refusal()
+        return self._layouts.result()
 
     def lacks_a_plan(self) -> bool:
         """It is proved that none fits, which is far quicker than finding the least memory."""
-        if self.request.by_recipe:
-            return not self._fastest_recipe
-        return bool(self._schedule_choices) and self._first_run.bound == inf
+        return not self._fastest_recipe if self.request.by_recipe else self._layouts.lacks_a_plan()
 
     def may_fit_in(self, memory: int) -> bool:
         return not self.request.by_recipe or self._recipe_search.smallest(memory) is not None
@@ -88,7 +63,7 @@ class FrameworkSearch:
 
     def plan(self) -> Plan:
         request, result = self.request, self.result
-        baselines, recipe = baseline_rows(self.setup, self.tolerance, result.baselines), None
+        baselines, recipe = baseline_rows(self.setup, self._tolerance.gap, result.baselines), None
         if result.recipe and not request.options.recipe:
             baselines.append(describe(self.setup, "best recipe", result.recipe))
         if result.recipe and result.recipe.outcome.seconds <= _NEARLY * result.best.outcome.seconds:
@@ -104,57 +79,9 @@ class FrameworkSearch:
         if not (fastest := self._fastest_recipe):
             least = search.smallest()
             raise no_plan_fits(self.request, least) if least else self._refusal()
-        best = search.simplest(_seconds(fastest) * (1 + self._slack)) or fastest
-        return Result(best, _seconds(fastest), best)
-
-    @cached_property
-    def _schedule_choices(self) -> list[ScheduleChoice]:
-        return self.schedules.of(self.spaces.of, self.schedules.stage_counts)
-
-    @property
-    def _has_rivals(self) -> bool:
-        """Recipes and baselines compete unless the user has narrowed the search to something that excludes them."""
-        request, options = self.request, self.request.options
-        is_narrowed = options.search != "dp" or options.mesh or (request.workload.free_layouts and not request.plain)
-        return request.framework.layouts == "meshes" and not is_narrowed
-
-    @property
-    def _recipes_compete(self) -> bool:
-        return self._has_rivals and not self.request.plain
-
-    @cached_property
-    def _first_run(self) -> FirstRun:
-        limit = self.request.limit
-        baselines = data_parallel(self.setup, self.tolerance) if self._has_rivals else None
-        rivals = [each for each in (baselines or {}).values() if each.outcome.memory <= limit]
-        recipe = self._fastest_recipe if self._recipes_compete else None
-        rival = min(filter(None, [recipe, *rivals]), key=_seconds, default=None)
-        goal = Goal(limit, self.tolerance, rival, defended=rival is not None)
-        joint = JointSearch(self.setup.searched, self._schedule_choices, goal, self._progress)
-        return FirstRun(joint, joint.run(BUDGET), baselines)
-
-    def _over_layouts(self) -> Result:
-        if not self._schedule_choices:
-            raise self._refusal()
-        options, (joint, bound, baselines) = self.request.options, self._first_run
-        goal, recipe = joint.goal, self._fastest_recipe if self._recipes_compete else None
-        if goal.best is None:
-            joint.challenge(self._smallest_that_fits())
-            bound = joint.run(BUDGET)
-        best = goal.best
-        assert best is not None
-        if options.search != "dp":
-            bound = min(self._bound_for_heuristics(), _seconds(best))  # a heuristic has placements of its own
-        # An odd mesh must earn its place: a recipe wins wherever that keeps the gap within the slack.
-        if recipe and (simplest := self._recipe_search.simplest(max(_seconds(best), bound * (1 + self._slack)))):
-            best = recipe = simplest
-        elif self._is_large and options.search == "dp" and options.cost_model == "time":
-            best = with_memory_to_spare(best, bound * (1 + _SLACK))
-        return Result(best, bound, recipe, baselines)
-
-    @property
-    def _slack(self) -> float:
-        return _SLACK if self._is_large else EXACT
+        bound = fastest.outcome.seconds
+        best = search.simplest(bound * (1 + self._tolerance.slack)) or fastest
+        return Result(best, bound, best)
 
     @cached_property
     def _fastest_recipe(self) -> Solution | None:
@@ -162,8 +89,7 @@ class FrameworkSearch:
 
     @cached_property
     def _recipe_search(self) -> RecipeSearch:
-        space = AdmittedRecipes(self.recipes, self.schedules, must_run=self._promised)
-        return RecipeSearch(self.setup.searched_recipes, space, self.request.limit)
+        return RecipeSearch(self.setup.searched_recipes, self._admitted, self.request.limit)
 
     def _refusal(self) -> InputError:
         """Why the options leave nothing to search."""
@@ -192,16 +118,6 @@ class FrameworkSearch:
         recipes = (each for stages in self.schedules.stage_counts for each in self.recipes.outside_experts(stages))
         return any(space.admits(each) for each in recipes)
 
-    def _bound_for_heuristics(self) -> float:
-        """The exact search's, on graphs so small that it costs next to nothing."""
-        cost_graph, request = self.setup.cost_graph, self.request
-        loose = request.framework.fixed_order(request.workload, request.devices).loosened()
-        if not is_quickly_solved(cost_graph, loose):
-            return perfect_sharing(self.setup)
-        schedules = self.schedules.of(lambda n: [replace(loose, devices=n)], self.schedules.stage_counts)
-        bound = JointSearch(self.setup.searched, schedules, Goal(request.limit, self.tolerance)).run(BUDGET // 16)
-        return bound if bound < inf else perfect_sharing(self.setup)
-
     def _choose_spaces(self) -> Spaces:
         options = self.request.options
         if self.request.by_recipe:
@@ -211,24 +127,6 @@ class FrameworkSearch:
         if self.request.by_heuristic:
             return by_heuristic(self.request, self.setup.searched)
         return beside_pins(choose_spaces(self.request, self.setup.cost_graph), self.request, self.setup.searched)
-
-    def _smallest_that_fits(self) -> Solution:
-        """It has tables of its own, so that the least that it names is found again under that limit."""
-        request, setup = self.request, Setup(self.request)
-        schedules = Schedules(request, setup.timed)
-        choices = schedules.of(self.spaces.of, schedules.stage_counts)
-        recipe = self._recipe_search.smallest() if self._recipes_compete else None
-        least = smallest(
-            setup.searched, choices, BUDGET // 3 if self._is_large else BUDGET, recipe, enough=request.limit
-        )
-        if least is None:
-            raise InputError(
-                "no strategies give equal layouts where MindSpore's search demands them",
-                "It does between the users of one parameter, and under elementwise_follow. Change or add pins there.",
-            )
-        if least.outcome.memory > request.limit:
-            raise no_plan_fits(request, least)
-        return least
 
     def _words(self) -> str:
         cost_graph = self.setup.cost_graph
@@ -244,14 +142,3 @@ class FrameworkSearch:
         if cost_graph.tied and not self.request.by_recipe:
             words.append("identical layers sharded alike")
         return "; ".join(words)
-
-
-def perfect_sharing(setup: Setup) -> float:
-    """A bound on any plan: one device's work, shared out with no communication."""
-    ideal = setup.searched.ideal(setup.request.devices, 1)
-    seconds = ideal[:, Channel.COMPUTE_FORWARD] + ideal[:, Channel.COMPUTE_BACKWARD]
-    return float(seconds[setup.cost_graph.occurrences[0]].sum())
-
-
-def _seconds(solution: Solution) -> float:
-    return solution.outcome.seconds

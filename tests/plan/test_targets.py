@@ -150,3 +150,14 @@ def test_layouts_that_outgrow_their_own_limit_in_another_framework_are_not_expor
     needed = api.plan(api.load(model), devices=1, target="jax").cost.memory_bytes
     assert api.plan(api.load(model), devices=1, target="torch", recompute="none").cost.memory_bytes > needed
     assert exported_for_another(tmp_path, [str(model)], f"--devices=1 --memory={needed} --target=jax", "torch") == 1
+
+
+def test_a_framework_without_a_plan_points_to_the_command_that_names_its_least_memory():
+    graph = load(mlp([1024] * 3, batch=64))
+    with pytest.raises(api.NoPlanFitsError) as unbound:
+        api.plan(graph, devices=2, target="any", memory=1)
+    with pytest.raises(api.NoPlanFitsError) as in_torch:
+        api.plan(graph, devices=2, target="torch", memory=unbound.value.least)
+    assert in_torch.value.least > unbound.value.least
+    rows = {row.target: row.reason for row in api.plan(graph, devices=2, memory=unbound.value.least).alternatives}
+    assert rows["torch"] == "no plan fits; --target torch says what it needs"
