@@ -1,7 +1,8 @@
 """Every way to cut a graph into so many stages and to recompute it, bounded all at once.
 
 Each way is a row. Its time is the evaluator's, less the sums of tied gradients. Its memory is what the evaluator finds
-when a stage has run its last forward pass, less the temporaries, so neither is ever above the evaluator's.
+when a stage has run its last forward pass, less the temporaries; or, if that is more, the parameters' state and the
+largest temporary. So neither is ever above the evaluator's.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,8 +20,9 @@ from autoshard_cli.search.recompute import KEPT, Amount, Series, places_in_chunk
 from autoshard_cli.sharding.layout import Bools, Floats, Ints
 
 # A bound needs only these sums of a term's channels, which are called its figures.
-_SUMS = (PASS, REDONE, ONCE, STATIC, [Channel.SAVED], [Channel.HELD], [Channel.SEND], [Channel.SEND_BUFFERS])
-_PASS, _REDONE, _ONCE, _STATIC, _SAVED, _HELD, _SEND, _SEND_BUFFERS = range(len(_SUMS))
+_ALONE = (Channel.SAVED, Channel.HELD, Channel.SEND, Channel.SEND_BUFFERS, Channel.WORKING)
+_SUMS = (PASS, REDONE, ONCE, STATIC, *([channel] for channel in _ALONE))
+_PASS, _REDONE, _ONCE, _STATIC, _SAVED, _HELD, _SEND, _SEND_BUFFERS, _WORKING = range(len(_SUMS))
 _SUMMING = np.array([[float(channel in channels) for channels in _SUMS] for channel in Channel])[1:]
 _SUMS_WITH = [[at for at, channels in enumerate(_SUMS) if channel in channels] for channel in Channel]
 FIGURES = len(_SUMS)
@@ -120,6 +122,9 @@ class PipelineTable:
         every = self._counts[0] @ figures
         each, once = self._each(every, figures), self._by_stage(every[:, _ONCE] @ self._every)
         seconds = self.step_seconds(np.maximum.reduce(each), np.add.reduce(each), passes) + np.maximum.reduce(once)
+        of_sorts = np.maximum.reduce((self._counts[0] > 0) * figures[:, _WORKING], 1)
+        temporary = np.maximum.reduce((self._every > 0) * of_sorts[:, None])
+        memory = np.maximum(memory, self._by_stage(every[:, _STATIC] @ self._every + temporary))
         return Bounds(seconds + barred, np.maximum.reduce(memory))
 
     def lines(self, kinds: Ints, figures: Mapping[int, Floats], recipes: int) -> Floats:

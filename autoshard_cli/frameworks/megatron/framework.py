@@ -82,7 +82,7 @@ class Megatron(Framework):
     def assumptions(self, habits: Habits, configuration: Configuration) -> list[str]:
         if not (habits.routing_imbalance and configuration.recipe and configuration.recipe.ep > 1):
             return []
-        return [f"memory has room for a router's worst microbatch (routing_imbalance {habits.routing_imbalance:g})"]
+        return ["memory has room for a router's worst microbatch"]
 
     def remarks(self, workload: Workload) -> list[str]:
         return departures(_admitted(workload))
