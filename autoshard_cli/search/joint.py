@@ -13,14 +13,14 @@ from autoshard_cli.cost.channels import ONCE, PASS, Channel
 from autoshard_cli.search.agenda import Agenda, Effort, Progress
 from autoshard_cli.search.branch import Branch, Goal
 from autoshard_cli.search.context import SearchContext
+from autoshard_cli.search.fewer_passes import FewerPasses
 from autoshard_cli.search.pipeline_table import PipelineTable, figures_of, table_of
 from autoshard_cli.search.pricing import Priced, Pricing
 from autoshard_cli.search.repair import repair
 from autoshard_cli.search.screening import Screening
-from autoshard_cli.search.solution import Chosen, Solution
+from autoshard_cli.search.solution import Solution
 from autoshard_cli.search.tasks import Cuts, MeshTask, PlanTask, ScheduleChoice, Task, UnboundedMesh
 from autoshard_cli.sharding.layout import Floats
-from autoshard_cli.sharding.mesh import Space
 
 _ROUNDING = 1 + 1e-9
 
@@ -33,7 +33,7 @@ class JointSearch:
         self._agenda = Agenda[Task](goal, progress)
         self._rival = goal.best
         self._screening = Screening(context, goal, self._agenda)
-        self._by_passes: dict[tuple[Space | Chosen, int], list[tuple[ScheduleChoice, float]]] = {}
+        self._fewer_passes = FewerPasses(context)
         self._occurrences = occurrences = np.bincount(context.cost_graph.occurrences[0])
         for schedule in schedules:
             ideal = context.ideal(context.devices // schedule.stages, schedule.passes)
@@ -67,7 +67,7 @@ class JointSearch:
     def _solve_mean_stage(self, task: MeshTask, bound: float) -> None:
         """The whole problem, with no limit and with every stage the mean one. The slowest is never faster than that."""
         (schedule, space, _), goal = task, self.goal
-        if (inherited := self._from_fewer_passes(task)) > bound * _ROUNDING:
+        if (inherited := self._fewer_passes.least(schedule, space, schedule.least_stretch)) > bound * _ROUNDING:
             return self._agenda.add(Effort.SOLVING, inherited, task)
         table = table_of(self.context.cost_graph, schedule.pipelines())
         problem, (partition, amount) = schedule.problem(self.context, space), table.rows[0]
@@ -77,7 +77,7 @@ class JointSearch:
         weights[self.context.cost_graph.is_arrival] = 0
         branch = Branch(goal, space, problem, self.context.evaluator(partition, amount), schedule.bans)
         fastest, least = branch.solve(weights, goal.cutoff)
-        self._by_passes.setdefault((space, schedule.stages), []).append((schedule, least))
+        self._fewer_passes.note(schedule, space, schedule.least_stretch, least)
         if fastest:
             goal.offer(fastest)
         if fastest is None or least >= goal.cutoff:
@@ -89,17 +89,6 @@ class JointSearch:
             recut = table_of(self.context.cost_graph, pipelines)
             self._open_cuts(MeshTask(schedule, space), recut, floors, above_floors, fastest, least)
         return None
-
-    def _from_fewer_passes(self, task: MeshTask) -> float:
-        """More microbatches never make the same work faster, so only the bubble can shrink."""
-        schedule, found = task.schedule, 0.0
-        if self.context.analysis.frees_cuts(schedule.passes, self.context.devices // schedule.stages):
-            return found
-        for other, least in self._by_passes.get((task.space, schedule.stages), ()):
-            if schedule.passes % other.passes == 0:
-                shrinking = (schedule.least_stretch / schedule.passes) / (other.least_stretch / other.passes)
-                found = max(found, least * min(1.0, shrinking))
-        return found
 
     def _open_cuts(
         self, task: MeshTask, table: PipelineTable, floors: Floats, above_floors: float, fastest: Solution, bound: float

@@ -27,6 +27,9 @@ class MeanStage(NamedTuple):
     weights: Floats  # [price, rare or common term, sum]; that of recomputation is the highest of any row
     starts: Floats  # [price, row]: the bound under perfect sharing; infinite where that cannot fit
     redone: Floats  # by row: how much of that highest weight it has
+    stretch: float  # the weight of a microbatch's time
+    shared: float  # the weighted sum under perfect sharing, with no price and no recomputation
+    start: float  # the bound under the same
 
 
 class MeanStages:
@@ -61,7 +64,10 @@ class MeanStages:
         values = self._context.ideal(self._context.devices // stages, passes)
         ideal = np.array([values[:, channels].sum(1) for channels in SUMS]) * self.occurrences
         starts = seconds + ideal[_ONCE].sum() / stages - prices[:, None] * spare
-        return MeanStage(passes, ideal, weights, starts, redone / (redone.max() or 1))
+        by_rarity = ideal @ np.array([~self.is_common, self.is_common]).T
+        shared = (weights[0].T * by_rarity)[[_PASS, _ONCE]].sum()
+        redone = redone / (redone.max() or 1)
+        return MeanStage(passes, ideal, weights, starts, redone, float(stretch), float(shared), float(starts[0].min()))
 
 
 def _largest_with_share(by_stage: Floats, has_share: Bools) -> Floats:

@@ -58,8 +58,8 @@ class MeshBounds:
             bounds += self._occurrences[term] * least - (own * shared).sum(1)
         return bounds.max(0), bounds.argmax(0)
 
-    def by_elimination(self, prices: Sequence[int]) -> list[Floats]:
-        """All the terms together: for each mesh, a bound on each row."""
+    def by_elimination(self, prices: Sequence[int]) -> tuple[list[Floats], Floats]:
+        """All the terms together: for each mesh, a bound on each row; and its excess without recomputation."""
         price, meshes = np.array(prices), list(range(len(prices)))
         plain = self._excess(meshes, price, _NOT_REDONE)
         bounds = [each.starts[at] + excess for each, at, excess in zip(self._stages, price, plain, strict=True)]
@@ -74,7 +74,7 @@ class MeshBounds:
             for mesh, at, low, high in zip(meshes, own, least, self._excess(meshes, own, 1), strict=True):
                 stage = self._stages[mesh]
                 bounds[mesh] = np.maximum(bounds[mesh], stage.starts[at] + low + stage.redone * (high - low))
-        return bounds
+        return bounds, plain
 
     def _by_mesh(self, figures: Callable[[MeanStage], Floats]) -> Floats:
         """With a last axis for the meshes. Many of them have one schedule."""

@@ -8,6 +8,7 @@ import numpy as np
 from autoshard_cli.search.agenda import Agenda, Effort
 from autoshard_cli.search.branch import Goal
 from autoshard_cli.search.context import SearchContext
+from autoshard_cli.search.fewer_passes import FewerPasses
 from autoshard_cli.search.mean_stage import MeanStages
 from autoshard_cli.search.mesh_bounds import MeshBounds
 from autoshard_cli.search.pipeline_table import table_of
@@ -23,7 +24,7 @@ _SHARING_WORK = 400_000
 class Screening:
     def __init__(self, context: SearchContext, goal: Goal, agenda: Agenda[Task]) -> None:
         self._context, self._goal, self._agenda = context, goal, agenda
-        self._mean_stages = MeanStages(context)
+        self._mean_stages, self._fewer_passes = MeanStages(context), FewerPasses(context)
         self._has_rows = any(each.by_rows for offered in context.storages.values() for each in offered)
 
     def share_perfectly(self, schedule: ScheduleChoice, bound: float) -> None:
@@ -56,8 +57,12 @@ class Screening:
         while agenda.waiting(effort) < size and self._prepare(effort):
             pass
         while len(batch) < size and (entry := agenda.pop(effort)):
-            assert isinstance(entry[1], UnboundedMesh)
-            batch.append((entry[0], entry[1]))
+            bound, task = entry
+            assert isinstance(task, UnboundedMesh)
+            if (inherited := self._inherited(task)) < self._goal.cutoff:
+                batch.append((bound, task))
+            else:
+                agenda.close(inherited)
         alike = defaultdict[object, list[tuple[float, UnboundedMesh]]](list)
         for bound, task in batch:
             schedule = task.schedule
@@ -73,6 +78,10 @@ class Screening:
                 self._eliminate(*zip(*entries, strict=True))
         return bool(batch)
 
+    def _inherited(self, task: UnboundedMesh) -> float:
+        schedule, mesh, stage, _ = task
+        return (stage.start + self._fewer_passes.least(schedule, mesh, stage.stretch) - stage.shared) / _ROUNDING
+
     def _weigh_parameters(self, before: Sequence[float], tasks: Sequence[UnboundedMesh]) -> None:
         bounds, prices = self._bounds_on(tasks).by_parameters()
         for task, bound, price in zip(tasks, np.maximum(before, bounds / _ROUNDING).tolist(), prices, strict=True):
@@ -80,7 +89,9 @@ class Screening:
 
     def _eliminate(self, before: Sequence[float], tasks: Sequence[UnboundedMesh]) -> None:
         found = self._bounds_on(tasks).by_elimination([each.price or 0 for each in tasks])
-        for (schedule, mesh, _, _), earlier, rounded in zip(tasks, before, found, strict=True):
+        for (schedule, mesh, stage, price), earlier, rounded, excess in zip(tasks, before, *found, strict=True):
+            if not price:
+                self._fewer_passes.note(schedule, mesh, stage.stretch, stage.shared + excess)
             by_row = rounded / _ROUNDING
             if (bound := max(earlier, float(by_row.min()))) < self._goal.cutoff:
                 self._agenda.add(Effort.SOLVING, bound, MeshTask(schedule, mesh, by_row))

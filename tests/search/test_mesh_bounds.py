@@ -13,6 +13,7 @@ from autoshard_cli.planner.setup import Setup
 from autoshard_cli.planner.spaces import choose_spaces
 from autoshard_cli.readers.topology_file import read_topology
 from autoshard_cli.search.branch import Branch, Goal
+from autoshard_cli.search.fewer_passes import FewerPasses
 from autoshard_cli.search.mean_stage import PRICES, MeanStages
 from autoshard_cli.search.mesh_bounds import MeshBounds
 from autoshard_cli.search.pipeline_table import table_of
@@ -57,7 +58,7 @@ def test_no_plan_that_fits_is_under_its_rows_bound(limit):
     for context, tasks, bounds in on_meshes(limit, 40):
         rough, prices = bounds.by_parameters()
         other_prices = [draw.randrange(len(PRICES)) for _ in tasks]
-        by_row = map(np.maximum, bounds.by_elimination(prices), bounds.by_elimination(other_prices))
+        by_row = map(np.maximum, bounds.by_elimination(prices)[0], bounds.by_elimination(other_prices)[0])
         for (schedule, table, mesh, _), least, rows in zip(tasks, rough, by_row, strict=True):
             for row in {int(rows.argmin()), draw.choice(np.flatnonzero(rows < np.inf))}:
                 for plan in plans(context, schedule, mesh, table.rows[row]):
@@ -66,3 +67,18 @@ def test_no_plan_that_fits_is_under_its_rows_bound(limit):
     assert len(ratios) > 30
     assert 0.95 < max(ratios) <= 1 + 1e-9
     assert np.median(ratios) > 0.8
+
+
+def test_a_bound_inherited_from_fewer_microbatches_is_under_the_meshs_own():
+    inherited, own = [], []
+    for context, tasks, bounds in on_meshes(np.inf, 300):
+        fewer_passes, excesses = FewerPasses(context), bounds.by_elimination([0] * len(tasks))[1]
+        for (schedule, _, mesh, stage), excess in sorted(
+            zip(tasks, excesses, strict=True), key=lambda x: x[0][0].passes
+        ):
+            if least := fewer_passes.least(schedule, mesh, stage.stretch):
+                inherited.append(least)
+                own.append(stage.shared + excess)
+            fewer_passes.note(schedule, mesh, stage.stretch, stage.shared + excess)
+    assert len(own) > 100
+    assert 0.9 < np.divide(inherited, own).max() <= 1 + 1e-9
