@@ -82,7 +82,7 @@ class Megatron(Framework):
     def assumptions(self, habits: Habits, configuration: Configuration) -> list[str]:
         if not (habits.routing_imbalance and configuration.recipe and configuration.recipe.ep > 1):
             return []
-        return ["memory has room for a router's worst microbatch"]
+        return ["memory has room for a router's worst microbatch (a topology file's routing_imbalance sets how much)"]
 
     def remarks(self, workload: Workload) -> list[str]:
         return departures(_admitted(workload))
