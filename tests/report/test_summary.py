@@ -102,7 +102,7 @@ def test_the_answer_gives_the_zero_level_that_is_launched_even_without_replicas(
 def test_the_answer_says_where_a_pipeline_that_no_framework_runs_would_be_faster():
     graph = recommender_of([2_000_003] * 4, batch=65536, width=1024)
     launchable, unbound = (api.plan(graph, devices=10, topology="tpu-v5e", target=each) for each in ("auto", "any"))
-    assert unbound.schedule.stages > 1 and unbound.cost.step_seconds < launchable.cost.step_seconds / 1.2
+    assert unbound.schedule.stages > 1 and unbound.cost.step_seconds < launchable.cost.step_seconds / 1.5
     assert "--target any searches them" in answer(launchable, width=600)
     assert "--target any" not in answer(api.plan(graph, devices=1, topology="tpu-v5e"), width=600)
 
