@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+Tell = Callable[[str], None]  # takes a remark for the user
+
 
 @dataclass(frozen=True, slots=True)
 class Location:

@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 from autoshard_cli.api.job import Job
-from autoshard_cli.errors import NoPlanFitsError
+from autoshard_cli.errors import NoPlanFitsError, Tell
 from autoshard_cli.frameworks.accelerate import accelerate_config, fsdp_searches, require_fsdp_model
 from autoshard_cli.plan.schema import Plan
-from autoshard_cli.planner.export import Tell
 from autoshard_cli.planner.request import Request, workload_of
 from autoshard_cli.search.agenda import Progress
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from autoshard_cli.api.arguments import Arguments, flag
 from autoshard_cli.api.occasion import settled
 from autoshard_cli.cluster.topology import Topology
-from autoshard_cli.errors import InputError
+from autoshard_cli.errors import InputError, Tell
 from autoshard_cli.figures import product
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.plan.budget import budget_of
@@ -92,7 +92,7 @@ class Job:
 
         return adopt(self.graph, self.topology, self.saved, options.rank, options.memory)
 
-    def plan_for(self, target: str, tell: Callable[[str], None], progress: Progress | None = None) -> Plan:
+    def plan_for(self, target: str, tell: Tell, progress: Progress | None = None) -> Plan:
         """The plan that `export` writes: the framework's best, or the saved one as that framework runs it."""
         options = self.arguments.options
         if self.saved is None:

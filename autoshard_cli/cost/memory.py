@@ -7,7 +7,6 @@ from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.model import Edge, Policy, Replicas
 from autoshard_cli.cost.optimizer import state_bytes
 from autoshard_cli.ops.registry import Family
-from autoshard_cli.ops.rule import Role
 from autoshard_cli.sharding.candidates import Candidates
 from autoshard_cli.sharding.layout import Floats
 from autoshard_cli.sharding.matrices import Matrices, while_alive
@@ -50,8 +49,7 @@ class MemoryModel:
 
     def _weighted_early(self, use: Use) -> bool:
         """The experts' outputs are kept only for the gradient of the router's weights, if those come after them."""
-        combines = use.target.rule.with_role(Role.EXPERTS) and not use.target.rule.work
-        return bool(combines) and use.target_port == 0 and not self.habits.keeps_expert_outputs
+        return use.target.rule.routes_tokens and use.target_port == 0 and not self.habits.keeps_expert_outputs
 
     def _fused(self, use: Use) -> bool:
         """A gate such as SwiGLU is one kernel, whose backward gets the activation from its saved input."""

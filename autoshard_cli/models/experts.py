@@ -16,7 +16,9 @@ def routing_block(seq: int, count: int, top_k: int, capacity_percent: int) -> in
     """A block that leaves no slot spare and lets the sequence be cut 64 ways or more, or the nearest to that."""
     unit = 100 * count // gcd(100 * count, top_k * capacity_percent)
     if seq % unit == 0:
-        return unit * gcd(seq // unit // gcd(seq // unit, _SEQUENCE_CUTS), max(1, _LONGEST_BLOCK // unit))
+        units = seq // unit
+        in_a_cut = units // gcd(units, _SEQUENCE_CUTS)
+        return unit * gcd(in_a_cut, max(1, _LONGEST_BLOCK // unit))
     for block in divisors(seq):
         filled = block * top_k * capacity_percent / (100 * count)
         if -filled % 1 <= filled * _TOLERATED_SPARE:

@@ -109,6 +109,11 @@ class Rule:
         return [index for index, factor in enumerate(self.factors) if factor.role is role]
 
     @cached_property
+    def routes_tokens(self) -> bool:
+        """It sends tokens to the experts, or brings them back."""
+        return bool(self.with_role(Role.EXPERTS)) and not self.work
+
+    @cached_property
     def ports(self) -> tuple[Dims, ...]:
         """The inputs, then the outputs."""
         return self.inputs + self.outputs

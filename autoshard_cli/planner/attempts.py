@@ -71,7 +71,7 @@ class Attempt:
 
     @property
     def row(self) -> Alternative:
-        if self.lacks_a_plan and framework(self.name).runtime(self._workload).layouts != "recipes":
+        if isinstance(self._search, FrameworkSearch) and self.lacks_a_plan and not self._search.request.by_recipe:
             return Alternative(target=self.name, reason=f"no plan fits; --target {self.name} says what it needs")
         outcome = self.outcome
         if isinstance(outcome, InputError):

@@ -1,11 +1,10 @@
 """Hand a plan to a framework, as one file."""
 
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 
 from autoshard_cli.cluster.topology import Topology
-from autoshard_cli.errors import Diagnostic, InputError, NoPlanFitsError
+from autoshard_cli.errors import Diagnostic, InputError, NoPlanFitsError, Tell
 from autoshard_cli.figures import duration, size
 from autoshard_cli.frameworks.registry import framework
 from autoshard_cli.graph.model import Graph
@@ -15,8 +14,6 @@ from autoshard_cli.plan.schema import Plan
 from autoshard_cli.planner.planner import make_plan
 from autoshard_cli.planner.request import Request, workload_of
 from autoshard_cli.planner.saved import adopt, outgrew_its_limit
-
-Tell = Callable[[str], None]
 
 
 def export_plan(

@@ -93,11 +93,9 @@ class Listing:
         return [self._parameter(name) for name in self.graph.parameters]
 
     def _tensor_use(self, name: str, port: _Port) -> TensorUse:
-        tensor, (shape, piece, tensor_map, partial) = self.graph.tensors[name], port
-        fields = {"tensor": name, "dtype": tensor.dtype, "dim_names": tensor.dim_names}
-        return TensorUse.model_validate(
-            fields | {"shape": shape, "slice": piece, "map": tensor_map, "partial": partial}
-        )
+        tensor = self.graph.tensors[name]
+        own = {"tensor": name, "dtype": tensor.dtype, "dim_names": tensor.dim_names}
+        return TensorUse.model_validate(own | port._asdict())
 
     def _described_at(self, rule: Rule, variable: int | None) -> tuple[Fields, list[_Port]]:
         return self._described(rule, self._whole if variable is None else self.solution.placement(variable))

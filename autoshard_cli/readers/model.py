@@ -7,14 +7,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from autoshard_cli.errors import InputError, Location
+from autoshard_cli.errors import InputError, Location, Tell
 from autoshard_cli.graph.model import Graph, Occasion
 from autoshard_cli.graph.transforms import without_loss
 from autoshard_cli.ops.dtypes import parse_float_dtype
 from autoshard_cli.readers.document import Document
 from autoshard_cli.readers.expressions import refuse_zeros
 
-Tell = Callable[[str], None]
 _WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".gguf", ".h5", ".pkl")
 _HUB_NAME = re.compile(r"https?://.*|[\w-]+/[\w.-]+(?<!\.yaml)(?<!\.yml)(?<!\.json)", re.IGNORECASE)
 

@@ -155,7 +155,7 @@ def _alternatives(plan: Plan) -> ReportTable:
             return [names, "", "", Aside(" ".join((first.reason or "").split()), "faint")]
         recipe = first.configuration and first.configuration.recipe
         ratio = first.step_seconds / plan.cost.step_seconds if plan.cost.step_seconds else 1
-        slower = f"({ratio:,.0f}x)" if ratio >= figures.MANY_TIMES else f"({round((ratio - 1) * 100):+d}%)"
+        slower = f"({figures.change(1, ratio)})" if ratio >= figures.MANY_TIMES else f"({round((ratio - 1) * 100):+d}%)"
         return [
             names,
             f"{rough_duration(first.step_seconds)} {slower:>7}",

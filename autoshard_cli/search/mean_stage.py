@@ -24,6 +24,7 @@ _MANY_LAYERS = 16
 class MeanStage(NamedTuple):
     passes: int
     ideal: Floats  # [sum, term]: over all its occurrences, under perfect sharing
+    totals: Floats  # [sum, rare or common term]: of `ideal`
     weights: Floats  # [price, rare or common term, sum]; that of recomputation is the highest of any row
     starts: Floats  # [price, row]: the bound under perfect sharing; infinite where that cannot fit
     redone: Floats  # by row: how much of that highest weight it has
@@ -64,10 +65,10 @@ class MeanStages:
         values = self._context.ideal(self._context.devices // stages, passes)
         ideal = np.array([values[:, channels].sum(1) for channels in SUMS]) * self.occurrences
         starts = seconds + ideal[_ONCE].sum() / stages - prices[:, None] * spare
-        by_rarity = ideal @ np.array([~self.is_common, self.is_common]).T
-        shared = (weights[0].T * by_rarity)[[_PASS, _ONCE]].sum()
-        redone = redone / (redone.max() or 1)
-        return MeanStage(passes, ideal, weights, starts, redone, float(stretch), float(shared), float(starts[0].min()))
+        totals = ideal @ np.array([~self.is_common, self.is_common]).T
+        shared = (weights[0].T * totals)[[_PASS, _ONCE]].sum()
+        redone, start = redone / (redone.max() or 1), float(starts[0].min())
+        return MeanStage(passes, ideal, totals, weights, starts, redone, float(stretch), float(shared), start)
 
 
 def _largest_with_share(by_stage: Floats, has_share: Bools) -> Floats:

@@ -99,7 +99,7 @@ class MeshBounds:
         )
         least, work = least_of_each([terms[term].scope for term in used.tolist()], [weighed(*key) for key in keys])
         self._goal.work += work
-        ideal = np.array([each.ideal for each in stages]) @ np.array([~self._is_common, self._is_common]).T
+        ideal = np.array([each.totals for each in stages])
         excess: Floats = least - np.einsum("msc,csm->m", ideal, weights)
         return excess
 

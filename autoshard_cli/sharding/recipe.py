@@ -9,7 +9,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from autoshard_cli.ops.rule import Role
 from autoshard_cli.plan.options import ContextMethod, Recipe
 from autoshard_cli.sharding.candidates import Candidates, cuttable, first_valid, on_mesh
 from autoshard_cli.sharding.layout import Ints, Matrix
@@ -191,7 +190,7 @@ def _wanted(job: AxisJob, site: Site) -> tuple[int | None, ...]:
 
 def _among_experts(job: AxisJob, site: Site, tokens: int | None) -> tuple[int | None, ...]:
     cuts_tokens = job.sequence_parallel or job.dense is not Degree.TP
-    if site.rule.with_role(Role.EXPERTS) and not site.rule.work:
+    if site.rule.routes_tokens:
         # Dispatch and combine see the tokens as the layer does. Where `ep` and `etp` both cut one dimension of those,
         # `etp` moves to the features, so that it stays out of the way of the AllToAll.
         if job.expert is Degree.ETP and cuts_tokens and job.is_beside_ep:

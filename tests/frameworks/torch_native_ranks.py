@@ -10,11 +10,9 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 import transformers
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-from tests.frameworks.torch_ranks import BY_NAME, ROOT, module_of
+from tests.frameworks.torch_ranks import ROOT, module_of, resumed
 
 MAX_NORM = 0.1
 RANKS = 4
@@ -59,12 +57,7 @@ def train(plan, folder, batches, output):
     optimizer, report = adamw(model), {"losses": []}
     for step, batch in enumerate(trimmed(own_samples(plan, each)) for each in batches):
         if step == 2 and output:
-            dcp.save(dict(enumerate(get_state_dict(model, optimizer, options=BY_NAME))), checkpoint_id=output / "dcp")
-            model = plan.parallelize(blank(folder))
-            optimizer = adamw(model)
-            state = dict(enumerate(get_state_dict(model, optimizer, options=BY_NAME)))
-            dcp.load(state, checkpoint_id=output / "dcp")
-            set_state_dict(model, optimizer, model_state_dict=state[0], optim_state_dict=state[1], options=BY_NAME)
+            model, optimizer = resumed(model, optimizer, plan.parallelize(blank(folder)), adamw, output / "dcp")
         if step > 0:
             report["losses"].append(plan.train_step(model, batch, optimizer, MAX_NORM).item())
             continue

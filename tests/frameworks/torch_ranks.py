@@ -104,10 +104,14 @@ def _call(module, sharded, batch, feed):
     return results if isinstance(results, tuple) else [results]
 
 
-def _resumed(sharded, optimizer, fresh, folder):
+def _adamw(model):
+    return torch.optim.AdamW(model.parameters(), lr=0.01)
+
+
+def resumed(sharded, optimizer, fresh, make_optimizer, folder):
     """The `fresh` model and a new optimizer, from a checkpoint of the others."""
     dcp.save(dict(enumerate(get_state_dict(sharded, optimizer, options=BY_NAME))), checkpoint_id=folder)
-    optimizer = torch.optim.AdamW(fresh.parameters(), lr=0.01)
+    optimizer = make_optimizer(fresh)
     state = dict(enumerate(get_state_dict(fresh, optimizer, options=BY_NAME)))
     dcp.load(state, checkpoint_id=folder)
     set_state_dict(fresh, optimizer, model_state_dict=state[0], optim_state_dict=state[1], options=BY_NAME)
@@ -122,13 +126,14 @@ def _train(source, model, batches, criterion=weighted_sum, feed="whole", max_nor
     _MESHES[shape] = _MESHES.get(shape) or module.make_mesh()
     sharded = module.parallelize(torch.export.load(model) if isinstance(model, Path) else model, _MESHES[shape])
     parameters = dict(sharded.named_parameters())
-    optimizer = len(batches) > 1 and torch.optim.AdamW(parameters.values(), lr=0.01)
+    optimizer = len(batches) > 1 and _adamw(sharded)
     parameters.pop(module.OTHER_STAGES, None)
     report = {"losses": [], "norms": [], "stored": {name: list(x.to_local().shape) for name, x in parameters.items()}}
     report |= {"replicas": module.REPLICAS, "held": _of_every_rank(set(sharded.state_dict()))}
     for batch in batches:
         if checkpoint and batch is batches[-1]:
-            sharded, optimizer = _resumed(sharded, optimizer, module.parallelize(model, _MESHES[shape]), checkpoint)
+            fresh = module.parallelize(model, _MESHES[shape])
+            sharded, optimizer = resumed(sharded, optimizer, fresh, _adamw, checkpoint)
         with Collectives() as collectives:
             results = _call(module, sharded, batch, feed)
         results = [x.full_tensor() for x in results]

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from autoshard_cli.graph.model import Graph
-from autoshard_cli.ops.rule import Role
 from autoshard_cli.plan.schema import Plan
 
 
@@ -31,7 +30,6 @@ def among_experts(graph: Graph) -> set[str]:
     """The tensors between a dispatch that drops no token and its combine, whose shapes follow the routing."""
     found: set[str] = set()
     for op in graph.ops:
-        combines = op.rule.with_role(Role.EXPERTS) and not op.rule.work
-        if op.attrs.get("dropless") or (not combines and not found.isdisjoint(op.inputs)):
+        if op.attrs.get("dropless") or (not op.rule.routes_tokens and not found.isdisjoint(op.inputs)):
             found.update(op.outputs)
     return found

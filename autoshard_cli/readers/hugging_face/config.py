@@ -1,11 +1,11 @@
 """Read a Hugging Face config.json: build its family's graph, or trace transformers' own model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import lcm
 from pathlib import Path
 
-from autoshard_cli.errors import InputError, Location
+from autoshard_cli.errors import InputError, Location, Tell
 from autoshard_cli.graph.builder import GraphBuilder
 from autoshard_cli.graph.model import Graph, Occasion
 from autoshard_cli.models.transformer import build, top_scope
@@ -33,7 +33,7 @@ def read_config(
     dims: Mapping[str, int],
     dtype: str | None,
     occasion: Occasion,
-    tell: Callable[[str], None] | None = None,
+    tell: Tell | None = None,
 ) -> Graph:
     batch, dtype = default_batch(occasion.devices), dtype or occasion.dtype or DEFAULT_DTYPE
     if not is_built_in(document.data):

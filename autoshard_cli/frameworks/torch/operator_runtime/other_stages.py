@@ -15,7 +15,7 @@ OTHER_STAGES = "_other_stages"  # a scalar parameter that nothing reads, and tha
 def _share_norms(parameters: Mapping[str, DTensor]) -> None:
     """Give OTHER_STAGES the 2-norm of all gradients that this stage lacks.
 
-    `clip_grad_norm_` then finds the whole norm on every stage, and a `GradScaler` sees any stage's overflow.
+    `clip_grad_norm_` then finds the whole norm on every stage.
     """
     stand_in, holders = parameters[OTHER_STAGES], sorted({each.stages for each in PARAMETERS.values()})
     squares = stand_in.to_local().new_zeros(len(holders))

@@ -9,13 +9,13 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from autoshard_cli.errors import InputError, Location, did_you_mean
+from autoshard_cli.errors import InputError, Location, Tell, did_you_mean
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.readers import limits
 from autoshard_cli.readers.document import Document
@@ -30,7 +30,7 @@ def trace_config(
     dims: Mapping[str, int],
     dtype: str | None,
     default_batch: int = 64,
-    tell: Callable[[str], None] | None = None,
+    tell: Tell | None = None,
 ) -> Graph:
     """The model that transformers builds from this config, in training mode and with a loss."""
     model_type = document.data["model_type"]
