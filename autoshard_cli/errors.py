@@ -2,13 +2,13 @@
 
 import difflib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 Tell = Callable[[str], None]  # takes a remark for the user
 
 
-@dataclass(frozen=True, slots=True)
-class Location:
+class Location(Struct, frozen=True):
     file: str
     line: int | None = None
     column: int | None = None
@@ -25,8 +25,7 @@ def locate(where: Where) -> Location | None:
     return where() if callable(where) else where
 
 
-@dataclass(frozen=True, slots=True)
-class Diagnostic:
+class Diagnostic(Struct, frozen=True):
     cause: str
     fix: str | None = None
     where: Location | None = None

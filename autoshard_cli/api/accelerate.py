@@ -1,6 +1,6 @@
 """The plan that `export --accelerate` writes, and its configuration."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from autoshard_cli.api.job import Job
 from autoshard_cli.errors import NoPlanFitsError, Tell

@@ -1,9 +1,11 @@
 """The arguments of a command, carried out on one graph."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from autoshard_cli.api.arguments import Arguments, flag
 from autoshard_cli.api.occasion import settled
@@ -51,8 +53,7 @@ def one_count(arguments: Arguments) -> int | None:
     return next(iter(arguments.devices), None)
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(Struct, frozen=True, dict=True):
     graph: Graph
     arguments: Arguments
     saved: Plan | None

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from autoshard_cli.calibration.constants import Constant, constants_of, with_values
 from autoshard_cli.calibration.fit import fit
@@ -22,8 +24,7 @@ _UNEXPLAINED_MEMORY = 0.1
 _LEAST_USABLE = 0.7  # of the device; a run that was out of memory below this had another cause
 
 
-@dataclass(frozen=True)
-class Measurement:
+class Measurement(Struct, frozen=True):
     source: str  # the file and line
     what: str
     unit: str  # "seconds" or "bytes"
@@ -33,15 +34,13 @@ class Measurement:
     explained: bool
 
 
-@dataclass(frozen=True)
-class Adjustment:
+class Adjustment(Struct, frozen=True):
     name: str
     before: float
     after: float
 
 
-@dataclass(frozen=True)
-class Calibration:
+class Calibration(Struct, frozen=True):
     topology: dict[str, Any]  # the keys of the file
     changes: list[Adjustment]
     measurements: list[Measurement]

@@ -1,9 +1,10 @@
 """The constants that calibration may move, and how far each is expected to."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from math import exp, inf, log
 from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
 
 from autoshard_cli.cluster.topology import Topology
 from autoshard_cli.cost.habits import Habits
@@ -73,5 +74,5 @@ def with_values(topology: Topology, values: Mapping[Constant, float]) -> Topolog
             level = levels[constant.holder]
             scaled = {constant.name: getattr(level, constant.name) * value / constant.first}
             levels[constant.holder] = replace(level, **scaled)
-    tuning = replace(topology.tuning, **of("tuning"))  # type: ignore[arg-type]
+    tuning = replace(topology.tuning, **of("tuning"))
     return replace(topology, levels=tuple(levels), tuning=tuning, stack={**topology.stack, **of("stack")})

@@ -2,11 +2,12 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field
 from math import isclose
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from autoshard_cli.calibration.text import read_lines
 from autoshard_cli.errors import InputError, Location, did_you_mean
@@ -41,8 +42,7 @@ class _Timing(NamedTuple):
     reduces: bool
 
 
-@dataclass
-class _Printout:
+class _Printout(Struct):
     """One run of one program, as the log has it."""
 
     line: int = 0

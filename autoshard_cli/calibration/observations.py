@@ -1,12 +1,13 @@
 """Each measurement, with the means to predict it on any topology."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import cache, partial
 from math import sqrt
 from pathlib import Path
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from autoshard_cli.calibration.nccl_log import COLLECTIVES, Sweep
 from autoshard_cli.calibration.runs_file import MeasuredRun
@@ -26,8 +27,7 @@ _TYPICAL_MESSAGE = 2**25  # bytes; much smaller ones tell little of training
 _STEADY = 40  # a log's line is the mean of many repeats, and so seldom an outlier
 
 
-@dataclass(frozen=True)
-class Observation:
+class Observation(Struct, frozen=True):
     where: Location
     label: str
     topology: Topology  # before calibration, at the size on which it was measured

@@ -1,10 +1,10 @@
 """Robust least squares by Gauss-Newton steps, with a prior that holds each unknown near zero."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from autoshard_cli.sharding.layout import Floats, Ints
 
@@ -30,8 +30,7 @@ class Loss(NamedTuple):
 LossOf = Callable[[Floats], Loss]
 
 
-@dataclass
-class Regression:
+class Regression(Struct):
     errors_at: Callable[[Floats, Ints], Floats]  # at a point, for some of the rows
     unknowns: Unknowns
     slopes: Floats  # [row, unknown]. A slope that is zero is not measured again.

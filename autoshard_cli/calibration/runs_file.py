@@ -2,9 +2,10 @@
 
 import csv
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
+
+from msgspec import Struct
 
 from autoshard_cli.api.arguments import Arguments, OptionsFile, read_arguments
 from autoshard_cli.calibration.text import read_lines
@@ -18,8 +19,7 @@ _COLUMNS = (*_OWN_COLUMNS, *sorted(OptionsFile.model_fields.keys() - {"plan", "f
 _MOST_RUNS = 500
 
 
-@dataclass(frozen=True)
-class MeasuredRun:
+class MeasuredRun(Struct, frozen=True):
     where: Location
     model: Path
     arguments: Arguments

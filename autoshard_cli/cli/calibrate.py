@@ -2,6 +2,8 @@
 
 from typing import Annotated
 
+from msgspec.structs import asdict
+
 from autoshard_cli.cli.flags import Format, Text, option
 from autoshard_cli.cli.output import Destination
 
@@ -41,4 +43,4 @@ def calibrate(
     elif output:
         file.write(yaml.safe_dump(result.topology, sort_keys=False, default_flow_style=None))
     if output != "-":
-        printed.show({"format_version": 1, **vars(result)}, lambda: calibration_report(result, output))
+        printed.show({"format_version": 1, **asdict(result)}, lambda: calibration_report(result, output))

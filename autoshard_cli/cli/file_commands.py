@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from msgspec.structs import asdict
 
 from autoshard_cli.cli.flags import Format, Output
 from autoshard_cli.cli.output import Destination
@@ -34,7 +35,7 @@ def diff(
     destination = Destination.of(output, format, old, new)
     plans = read_plan(Path(old)), read_plan(Path(new))
     difference = compare(*plans)
-    destination.show({"format_version": 1, **vars(difference)}, lambda: difference_report(difference, *plans))
+    destination.show({"format_version": 1, **asdict(difference)}, lambda: difference_report(difference, *plans))
     raise typer.Exit(difference.differ)
 
 

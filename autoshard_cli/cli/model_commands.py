@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from msgspec.structs import asdict
 
 from autoshard_cli.cli.flags import TARGETS, Planning, Text, choice, option, with_planning
 from autoshard_cli.cli.output import YAML_SUFFIXES, remark
@@ -97,7 +98,7 @@ def verify(
     with progress_bar("Verifying"):
         result = verify_plan(job.graph, found)
     destination = destination.saying("verification passed" if result.passed else "verification FAILED")
-    destination.show({"format_version": 1, **vars(result)}, lambda: verification_report(found, result))
+    destination.show({"format_version": 1, **asdict(result)}, lambda: verification_report(found, result))
     raise typer.Exit(not result.passed)
 
 
@@ -129,7 +130,7 @@ def explain(
     with progress_bar("Explaining"):
         if op is not None:
             story = tell(found, planner.explain_op(job.graph, job.topology, job.arguments.options, found, op))
-            data |= vars(story.explanation) | {"op": story.op, "tensors": story.tensors, "comm": story.comm}
+            data |= asdict(story.explanation) | {"op": story.op, "tensors": story.tensors, "comm": story.comm}
             sections += story_report(found, story)
         if search_trace:
             data["trace"] = trace = planner.search_trace(job.graph, job.topology, job.arguments.options, found)
@@ -172,7 +173,7 @@ def check(
     except NoPlanFitsError as error:
         found, verdict = None, no_plan(str(error))
     destination.saying("the check passed" if verdict.passed else "the check FAILED").show(
-        {"format_version": 1, **vars(verdict)}, lambda: check_report(job.graph.name, verdict, gates, found)
+        {"format_version": 1, **asdict(verdict)}, lambda: check_report(job.graph.name, verdict, gates, found)
     )
     raise typer.Exit(not verdict.passed)
 

@@ -1,7 +1,8 @@
 """One job on a list of device counts."""
 
 import gc
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from autoshard_cli.api.job import Job
 from autoshard_cli.cli.startup import search

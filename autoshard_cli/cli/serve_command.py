@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 import typer
+from msgspec.structs import asdict
 
 from autoshard_cli.cli.flags import Format, Model, Output, Planning, Text, choice, option
 from autoshard_cli.cli.output import Destination, remark
@@ -79,7 +80,7 @@ def serve(
         from autoshard_cli.serving.verification import verify_serving
 
         found = verify_serving(search.model.architecture, search.best.layout, search.topology)
-        data = {"format_version": 1, "recipe": result.recipe, **vars(found)}
+        data = {"format_version": 1, "recipe": result.recipe, **asdict(found)}
         destination = destination.saying("verification passed" if found.passed else "verification FAILED")
         destination.show(data, lambda: serving_verification_report(result, found))
         raise typer.Exit(not found.passed)

@@ -1,9 +1,10 @@
 """A cluster: one kind of device, and nested levels of links."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from math import inf, prod
 from typing import Any, Literal
+
+from msgspec import Struct, field
 
 from autoshard_cli.cluster.tuning import Tuning
 
@@ -13,8 +14,7 @@ LARGEST_SERVER = 16  # devices; an innermost level that holds more is a rack, or
 _RACK_SERVER = 4  # devices in each of those
 
 
-@dataclass(frozen=True)
-class Device:
+class Device(Struct, frozen=True):
     name: str
     memory: int  # bytes
     memory_bandwidth: float  # bytes per second
@@ -23,8 +23,7 @@ class Device:
     host_bandwidth: float = PCIE_4  # bytes per second between it and its host's memory, one way
 
 
-@dataclass(frozen=True)
-class Level:
+class Level(Struct, frozen=True):
     name: str
     size: int  # how many units of the level below it joins
     bandwidth: float  # bytes per second, per device, one way
@@ -33,8 +32,7 @@ class Level:
     per_axis: bool = False  # the level is a torus, and each of its axes has the bandwidth
 
 
-@dataclass(frozen=True, eq=False)
-class Topology:
+class Topology(Struct, frozen=True, eq=False):
     name: str
     device: Device
     levels: tuple[Level, ...]  # innermost first; they hold at least `devices`

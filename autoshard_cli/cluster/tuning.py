@@ -4,11 +4,10 @@ A preset sets those of its hardware and a framework those of its software. A top
 `tuning:`.
 """
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 
-@dataclass(frozen=True)
-class Tuning:
+class Tuning(Struct, frozen=True):
     """Of the hardware."""
 
     matmul_efficiency: float = 0.65  # of peak: what large products sustain over a whole step
@@ -42,8 +41,7 @@ class Tuning:
     usable_memory: float = 0.9  # the share that tensors can fill; the rest goes to fragmentation and the runtime
 
 
-@dataclass(frozen=True)
-class StackTuning:
+class StackTuning(Struct, frozen=True):
     """Of the software. The defaults describe a well-tuned stack."""
 
     bucket_bytes: float = 5e8  # the most that fused parameters send in one collective

@@ -1,13 +1,10 @@
 """How a framework runs a plan: what it overlaps, fuses and keeps."""
 
-from dataclasses import dataclass
-
 from autoshard_cli.cluster.tuning import StackTuning
 from autoshard_cli.plan.options import Offload, Optimizer
 
 
-@dataclass(frozen=True)
-class Habits(StackTuning):
+class Habits(StackTuning, frozen=True):
     """The defaults describe a well-tuned stack. A topology file may override those of `StackTuning`."""
 
     optimizer: Optimizer = "adamw"

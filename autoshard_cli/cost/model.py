@@ -1,10 +1,10 @@
 """What a cost model is asked, and the facts about edges and parameters that it is given."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from msgspec import Struct
 
 from autoshard_cli.cost.channels import Costs
 from autoshard_cli.ops.dtypes import WIDTHS
@@ -55,8 +55,7 @@ class Sharing(NamedTuple):
     mirrors: Ints
 
 
-@dataclass(frozen=True, eq=False)
-class Replicas:
+class Replicas(Struct, frozen=True, eq=False, dict=True):
     """One parameter under one storage, for each placement of a family."""
 
     stored: Stored

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.graph.structure import structure_of
@@ -13,8 +14,7 @@ from autoshard_cli.sharding.site import Site
 _ELEMENTWISE = (Family.ACTIVATION, Family.ARITHMETIC, Family.DROPOUT)
 
 
-@dataclass(frozen=True)
-class Profile:
+class Profile(Struct, frozen=True):
     kernels: Counter[Site] = field(default_factory=Counter)  # how many of the operators that compute have each site
     chained: frozenset[Site] = frozenset()  # elementwise, and read only by an elementwise operator of the same shape
     layer_flops: float = 0.0  # forward, in the products of an average layer, over the whole batch

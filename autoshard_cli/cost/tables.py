@@ -1,10 +1,10 @@
 """Cost tables: a cost model's figures for every choice, or pair of choices, that a term depends on."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 
 import numpy as np
+from msgspec import Struct
 
 from autoshard_cli.cost.channels import Channel, Costs
 from autoshard_cli.cost.model import CostModel, Edge, Replicas
@@ -24,8 +24,7 @@ _PAIR_WORK = 10_000  # for the moves between two families of placements
 _QUESTION_WORK = 100_000  # asking the models takes about as long as eliminating this many table entries
 
 
-@dataclass(eq=False)
-class Table:
+class Table(Struct, eq=False, dict=True):
     values: Floats  # [entry, channel]
     index: Ints  # the entry of each choice, or of each pair of choices
 

@@ -1,10 +1,11 @@
 """A framework: what it can run, what that costs and keeps, and how a plan is written out for it."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
 from typing import Literal
+
+from msgspec import Struct
 
 from autoshard_cli.cluster.topology import Device, Platform, Topology
 from autoshard_cli.cost.habits import Habits
@@ -22,8 +23,7 @@ from autoshard_cli.sharding.fixed_order import FixedOrder
 from autoshard_cli.sharding.storage import Storage
 
 
-@dataclass(frozen=True, eq=False)
-class Workload:
+class Workload(Struct, frozen=True, eq=False, dict=True):
     """What is to be run, where, and what the user asks of it."""
 
     model: Graph  # as it was read
@@ -164,13 +164,14 @@ class Framework:
         options = workload.options
         assert options.offload != "auto"
         has_layers = bool(workload.structure.mixers and workload.structure.layers)
+        usual = Habits()
         return Habits(
             optimizer=options.optimizer,
             offload=options.offload,
             gradient_bytes=gradient_bytes,
             sync_bytes=gradient_bytes if workload.options.settings.gradient_fp32_sync else 1,
-            master_bytes=0 if is_true else Habits.master_bytes,
-            optimizer_bytes=Habits.optimizer_bytes / 2 if is_true else Habits.optimizer_bytes,
+            master_bytes=0 if is_true else usual.master_bytes,
+            optimizer_bytes=usual.optimizer_bytes / 2 if is_true else usual.optimizer_bytes,
             **timing(self.name, switches, workload.topology.device.platform, has_layers),
         )
 

@@ -5,29 +5,32 @@ feature can find it by comparing with the default.
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal
+
+from msgspec import NODEFAULT, Struct, field
+from msgspec.structs import fields
 
 Activation = Literal["silu", "relu", "relu2", "gelu", "gelu_tanh", "quick_gelu"]  # relu2 is ReLU, squared
 Head = Literal["language", "classes", "none"]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Norm:
+class Norm(Struct, frozen=True, kw_only=True):
     kind: Literal["rms", "layer"] = "rms"  # a layer norm has a bias
     epsilon: float = 1e-6
     zero_centered: bool = False  # it scales by 1 + weight
 
 
-@dataclass(frozen=True, kw_only=True)
-class Rope:
+class Rope(Struct, frozen=True, kw_only=True):
     """Rotary positions."""
 
     theta: float = 10000.0
     fraction: float = 1.0  # of a head's features, from the first
     interleaved: bool = False  # neighbours turn together, and not the two halves
     # The rest of transformers' `rope_parameters`, such as `rope_type`, `factor` or `mrope_section`. Empty when plain.
-    scaling: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    scaling: Mapping[str, Any] = field(default_factory=dict)
+
+    def __hash__(self) -> int:
+        return hash((self.theta, self.fraction, self.interleaved))
 
 
 UNSTATED_ROPE = Rope(scaling={"rope_type": "unstated"})
@@ -37,8 +40,7 @@ UNSTATED_ROPE = Rope(scaling={"rope_type": "unstated"})
 LLAMA_3_SCALING = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Attention:
+class Attention(Struct, frozen=True, kw_only=True):
     """Softmax attention, in which groups of query heads share a key and value head."""
 
     heads: int
@@ -63,8 +65,7 @@ class Attention:
     dropout: float = 0.0
 
 
-@dataclass(frozen=True, kw_only=True)
-class LatentAttention:
+class LatentAttention(Struct, frozen=True, kw_only=True):
     """DeepSeek's attention: keys and values come from one narrow vector, and all heads share one rotary key."""
 
     heads: int
@@ -80,8 +81,7 @@ class LatentAttention:
     dropout: float = 0.0
 
 
-@dataclass(frozen=True, kw_only=True)
-class GatedDeltaNet:
+class GatedDeltaNet(Struct, frozen=True, kw_only=True):
     """Linear attention with a [key_dim, value_dim] state for each value head, after a short convolution."""
 
     key_heads: int
@@ -93,8 +93,7 @@ class GatedDeltaNet:
     fused_projections: bool = False  # `in_proj_qkvz` and `in_proj_ba`, head by head
 
 
-@dataclass(frozen=True, kw_only=True)
-class Mamba2:
+class Mamba2(Struct, frozen=True, kw_only=True):
     """A state-space mixer with a [head_dim, state_dim] state for each head, after a short convolution."""
 
     heads: int
@@ -113,8 +112,7 @@ class Mamba2:
 Mixer = Attention | LatentAttention | GatedDeltaNet | Mamba2
 
 
-@dataclass(frozen=True, kw_only=True)
-class Mlp:
+class Mlp(Struct, frozen=True, kw_only=True):
     width: int
     activation: Activation = "silu"
     gated: bool = True
@@ -125,8 +123,7 @@ class Mlp:
     gate_slope: float = 1.702  # with `clamp`, the factor inside the gate's sigmoid
 
 
-@dataclass(frozen=True, kw_only=True)
-class Router:
+class Router(Struct, frozen=True, kw_only=True):
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     normalized: bool = False  # the chosen experts' shares add up to 1
     scale: float = 1.0  # of the shares
@@ -144,8 +141,7 @@ class Router:
         return self.top_groups < self.groups
 
 
-@dataclass(frozen=True, kw_only=True)
-class Experts:
+class Experts(Struct, frozen=True, kw_only=True):
     count: int
     top_k: int
     expert: Mlp
@@ -155,8 +151,7 @@ class Experts:
     latent: int | None = None  # tokens are projected to this width for the routed experts, and back
 
 
-@dataclass(frozen=True, kw_only=True)
-class Layer:
+class Layer(Struct, frozen=True, kw_only=True):
     """A mixer, which relates tokens, and then an MLP, each around a residual. Nemotron-H's have only one of the two."""
 
     mixer: Mixer | None
@@ -168,8 +163,7 @@ class Layer:
     dropout: float = 0.0  # of each branch
 
 
-@dataclass(frozen=True, kw_only=True)
-class VisionTower:
+class VisionTower(Struct, frozen=True, kw_only=True):
     """An encoder of image patches, and the projection of its results into the text's width."""
 
     kind: Literal["siglip", "pixtral", "llama4", "qwen2_5_vl", "qwen3_vl"]
@@ -183,11 +177,13 @@ class VisionTower:
     images: int  # in a sample; with 0, the tower's weights are held but not run
     patches: int  # of an image
     tokens: int  # that an image takes in the sequence
-    settings: Mapping[str, Any] = field(default_factory=dict, hash=False)  # the rest, by transformers' names
+    settings: Mapping[str, Any] = field(default_factory=dict)  # the rest, by transformers' names
+
+    def __hash__(self) -> int:
+        return hash((self.kind, self.layers, self.hidden))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Quantization:
+class Quantization(Struct, frozen=True, kw_only=True):
     """How the checkpoint stores its weights. The graph's tensors keep the compute type."""
 
     method: str  # transformers' `quant_method`
@@ -197,8 +193,7 @@ class Quantization:
     skipped: tuple[str, ...] = ()  # modules kept at full precision, as the config writes them
 
 
-@dataclass(frozen=True, kw_only=True)
-class ModuleNames:
+class ModuleNames(Struct, frozen=True, kw_only=True):
     """What transformers calls a family's modules, and how it stores their weights. None of it changes the function."""
 
     # From the top of the model.
@@ -235,8 +230,7 @@ class ModuleNames:
     transposed_experts: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class Architecture:
+class Architecture(Struct, frozen=True, kw_only=True):
     model_type: str
     text_model_type: str  # differs from `model_type` in a multimodal config
     class_name: str  # in transformers, such as LlamaForCausalLM
@@ -259,10 +253,10 @@ class Architecture:
     prediction_layers: tuple[Layer, ...] = ()
     vision: VisionTower | None = None
     quantization: Quantization | None = None
-    names: ModuleNames = field(default=ModuleNames(), compare=False)
+    names: ModuleNames = ModuleNames()
 
 
 def unusual_fields(part: Any, known: Collection[str]) -> dict[str, Any]:
     """Where a part differs from Llama's, other than in the `known` fields."""
-    others = (each for each in fields(part) if each.name not in known and each.default is not MISSING)
+    others = (each for each in fields(part) if each.name not in known and each.default is not NODEFAULT)
     return {each.name: getattr(part, each.name) for each in others if getattr(part, each.name) != each.default}

@@ -1,9 +1,10 @@
 """Freezing, LoRA and quantisation, as rewrites of the graph."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from autoshard_cli.errors import InputError, did_you_mean
 from autoshard_cli.figures import names

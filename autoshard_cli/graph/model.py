@@ -1,10 +1,11 @@
 """A computation graph with every shape known."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from msgspec import Struct, field
 
 from autoshard_cli.errors import Where
 from autoshard_cli.ops.dtypes import WIDTHS, is_float
@@ -17,8 +18,7 @@ if TYPE_CHECKING:
 Strategy = tuple[tuple[int, ...], ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Tensor:
+class Tensor(Struct, frozen=True):
     name: str
     shape: Shape
     dtype: str
@@ -41,8 +41,7 @@ class Parameter(NamedTuple):
     buffer: bool = False  # stored with the weights but not counted among them, as a router's balancing bias is
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Op:
+class Op(Struct, frozen=True, eq=False):
     name: str
     definition: Definition
     rule: Rule
@@ -58,8 +57,7 @@ class Op:
         return self.definition.name
 
 
-@dataclass(frozen=True)
-class Occasion:
+class Occasion(Struct, frozen=True):
     """What a config is read for. It settles the sizes and the float type that neither it nor the user gives."""
 
     devices: tuple[int, ...] = ()  # the counts to plan for
@@ -69,8 +67,7 @@ class Occasion:
     inference: bool = False  # it then has no labels and no loss
 
 
-@dataclass(frozen=True, eq=False)
-class Graph:
+class Graph(Struct, frozen=True, eq=False, dict=True):
     name: str
     dtype: str
     dims: Mapping[str, int]

@@ -4,8 +4,9 @@ Each is followed from where it is plain to see, through every dimension that it 
 """
 
 from collections.abc import Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
 from functools import cache
+
+from msgspec import Struct, field
 
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.ops.rule import Cut, Role, Rule
@@ -14,8 +15,7 @@ Reach = dict[int, int]
 """The factor that carries an axis, by operator position."""
 
 
-@dataclass
-class ModelAxes:
+class ModelAxes(Struct):
     factors: dict[int, tuple[int, ...]] = field(default_factory=dict)  # by operator position, major first
     roles: dict[int, Role] = field(default_factory=dict)
     vocabulary: int | None = None  # its size

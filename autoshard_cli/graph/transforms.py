@@ -1,8 +1,9 @@
 """Rewrites of a graph that a way of running it implies. The search and the verifier see only their result."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cache
+
+from msgspec.structs import replace
 
 from autoshard_cli.errors import InputError
 from autoshard_cli.graph.model import Graph

@@ -1,6 +1,6 @@
 """The graphs of a language model that generates: a step over new tokens, with the cache as its state."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from autoshard_cli.graph.architecture import Architecture
 from autoshard_cli.graph.builder import GraphBuilder

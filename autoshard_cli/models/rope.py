@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from autoshard_cli.graph.architecture import LatentAttention, Rope
 from autoshard_cli.models.scope import Scope

@@ -1,8 +1,10 @@
 """A module of the model that is being built: it names operators and weights by its path."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from autoshard_cli.errors import Where
 from autoshard_cli.graph.architecture import Activation, ModuleNames, Norm
@@ -23,8 +25,7 @@ class NamedSize(int):
     name: str
 
 
-@dataclass(frozen=True, kw_only=True)
-class Cache:
+class Cache(Struct, frozen=True, kw_only=True):
     """What makes a graph one step of generation: its mixers read a state and write the next."""
 
     start: int  # the position of the step's first token
@@ -33,8 +34,7 @@ class Cache:
     states: dict[str, str] = field(default_factory=dict)  # each input that is a state, and the output that replaces it
 
 
-@dataclass(frozen=True, kw_only=True)
-class Stack:
+class Stack(Struct, frozen=True, kw_only=True):
     """What the layers of one stack share: the text model's, or a vision tower's."""
 
     builder: GraphBuilder

@@ -1,7 +1,8 @@
 """Build the training graph of an `Architecture`."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from autoshard_cli.errors import Where
 from autoshard_cli.graph.architecture import Architecture

@@ -5,8 +5,9 @@ which of the features each of those takes (`image_index`).
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from math import isqrt
+
+from msgspec.structs import replace
 
 from autoshard_cli.graph.architecture import Attention, Layer, ModuleNames, Norm, Rope, VisionTower
 from autoshard_cli.models.layer import layer

@@ -2,9 +2,10 @@
 
 import json
 import sys
-from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
+
+from msgspec import Struct
 
 from autoshard_cli.ops.library import apply
 from autoshard_cli.ops.registry import BUILT_IN, Definition, Example
@@ -13,8 +14,7 @@ from autoshard_cli.ops.rule import Exchange, Rule
 HEADING = "## Built-in operators\n"
 
 
-@dataclass(frozen=True)
-class CatalogueRow:
+class CatalogueRow(Struct, frozen=True):
     name: str
     family: str
     rule: str  # at the example

@@ -1,8 +1,9 @@
 """A graph's own operator types: those that a user declares, and imported ones that have no rule."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from autoshard_cli.errors import InputError, did_you_mean
 from autoshard_cli.ops.arrays import plain

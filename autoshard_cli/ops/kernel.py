@@ -7,9 +7,10 @@ of its rule's exchanges, in order, and is sent the result.
 
 import importlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from math import prod
 from typing import Any
+
+from msgspec import Struct
 
 from autoshard_cli.ops.rule import Dims, Rule, Shape
 
@@ -29,8 +30,7 @@ class _DifferentiableNumpy:
 np: Any = _DifferentiableNumpy()
 
 
-@dataclass(frozen=True)
-class Share:
+class Share(Struct, frozen=True):
     """One device's part in an exchange."""
 
     value: Array
@@ -38,8 +38,7 @@ class Share:
     fill: float = 0.0  # for a halo: what lies beyond the tensor's edge
 
 
-@dataclass(frozen=True)
-class Shard:
+class Shard(Struct, frozen=True):
     """The block of an operator's factors that one device computes. Unsharded, it is all of them."""
 
     rule: Rule

@@ -1,9 +1,10 @@
 """Operator types by name."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Any, NamedTuple
+
+from msgspec import Struct, field
 
 from autoshard_cli.ops.attributes import Kind
 from autoshard_cli.ops.call import Call
@@ -51,8 +52,7 @@ def on(inputs: str, /, **attrs: Any) -> Example:
     return Example(shapes, tuple(dtype or "float32" for _, _, dtype in parts), attrs)
 
 
-@dataclass(frozen=True)
-class Definition:
+class Definition(Struct, frozen=True):
     name: str
     family: Family
     rule: RuleFunction

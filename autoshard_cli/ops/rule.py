@@ -1,11 +1,12 @@
 """A rule: all that the planner knows about one operator at given shapes."""
 
-from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from functools import cached_property
 from itertools import combinations
 from math import prod
 from typing import Literal, NamedTuple
+
+from msgspec import Struct
 
 Shape = tuple[int, ...]
 Dims = tuple[tuple[int, ...], ...]
@@ -79,8 +80,7 @@ class Work(NamedTuple):
     dtype: str | None = None  # to which the operands are cast, where it is not their own
 
 
-@dataclass(frozen=True, eq=False)
-class Rule:
+class Rule(Struct, frozen=True, eq=False, dict=True):
     """Compared by identity: a graph shares one rule among operators of the same type, shapes and attributes."""
 
     factors: tuple[Factor, ...]  # in the order of a pinned operator's device matrix

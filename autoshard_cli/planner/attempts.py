@@ -1,9 +1,10 @@
 """One framework's try at a workload, and the choice among them that `--target auto` makes."""
 
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from math import ceil
+
+from msgspec.structs import replace
 
 from autoshard_cli.errors import InputError, NoPlanFitsError
 from autoshard_cli.figures import size

@@ -1,7 +1,8 @@
 """Plain data parallelism, against which a plan is measured."""
 
-from dataclasses import replace
 from math import ceil
+
+from msgspec.structs import replace
 
 from autoshard_cli.plan.options import Recipe
 from autoshard_cli.plan.schema import Baseline

@@ -1,9 +1,10 @@
 """Why an operator got its strategy, and how the search took the graph apart."""
 
-from dataclasses import dataclass, replace
 from math import ceil, prod
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from autoshard_cli.cluster.topology import Topology
 from autoshard_cli.cost.channels import (
@@ -49,16 +50,14 @@ _KINDS = {
 }
 
 
-@dataclass(frozen=True)
-class Figure:
+class Figure(Struct, frozen=True):
     what: str
     value: float
     unit: str  # "seconds" or "bytes"
     origin: str  # in words
 
 
-@dataclass(frozen=True)
-class OtherStrategy:
+class OtherStrategy(Struct, frozen=True):
     """The best whole plan with this strategy for the operator, on the plan's own mesh and schedule."""
 
     strategy: Strategy
@@ -70,8 +69,7 @@ class OtherStrategy:
     changes: dict[str, float]  # against the plan, by kind of cost
 
 
-@dataclass(frozen=True)
-class Explanation:
+class Explanation(Struct, frozen=True):
     name: str
     rule: str
     factors: dict[str, int]  # the size of each

@@ -1,9 +1,11 @@
 """The search in which each operator has its own cuts, and in which recipes and baselines compete."""
 
-from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf
 from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from autoshard_cli.cost.channels import Channel
 from autoshard_cli.errors import InputError
@@ -24,8 +26,7 @@ from autoshard_cli.search.sparing import with_memory_to_spare
 from autoshard_cli.search.tasks import ScheduleChoice
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(Struct, frozen=True):
     best: Solution
     bound: float
     recipe: Solution | None  # the best recipe, where recipes were searched

@@ -1,6 +1,6 @@
 """A run's plan, settled once, and its step time under other constants."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from autoshard_cli.cluster.topology import Topology
 from autoshard_cli.cost.tables import Tabulator

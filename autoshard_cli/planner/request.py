@@ -1,9 +1,11 @@
 """Options with their defaults resolved against one graph, one cluster and one framework."""
 
-from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from math import prod
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from autoshard_cli.cluster.topology import Topology
 from autoshard_cli.cost.habits import Habits
@@ -46,8 +48,7 @@ def workload_of(graph: Graph, topology: Topology, options: Options) -> Workload:
     return Workload(graph, rewritten(graph, options), topology, options, free_layouts)
 
 
-@dataclass(frozen=True, eq=False)
-class Request:
+class Request(Struct, frozen=True, eq=False, dict=True):
     workload: Workload
     framework: Framework
     padding: dict[str, int]

@@ -1,9 +1,11 @@
 """Which meshes are searched: all of them for a small graph, and for a large one those with a data axis."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from functools import cache, partial
 from math import gcd
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from autoshard_cli.errors import InputError
 from autoshard_cli.factoring import divisors
@@ -27,8 +29,7 @@ _FEW_CANDIDATES = 256  # of one operator
 _BEARABLE = 2e8  # table entries, over all meshes
 
 
-@dataclass(frozen=True)
-class Spaces:
+class Spaces(Struct, frozen=True):
     words: str
     of: Callable[[int], Sequence[Space | Chosen]]  # given the devices of one stage
     exact: bool = True  # small enough to be searched with no tolerance

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import islice
+
+from msgspec import Struct, field
 
 from autoshard_cli.errors import InputError, did_you_mean
 from autoshard_cli.graph.builder import GraphBuilder
@@ -21,8 +22,7 @@ Tensors = Sequence[str | None]
 _MOST_SUGGESTIONS = 500
 
 
-@dataclass(slots=True)
-class Copy:
+class Copy(Struct):
     """One expansion of a scope."""
 
     scope: CheckedScope

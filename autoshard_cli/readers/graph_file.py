@@ -1,8 +1,9 @@
 """Read a graph file."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from autoshard_cli.errors import InputError, Location, did_you_mean
 from autoshard_cli.graph.builder import GraphBuilder

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
+
+from msgspec import Struct, field
 
 from autoshard_cli.errors import InputError, Where, did_you_mean
 from autoshard_cli.graph.builder import DimNames
@@ -28,8 +29,7 @@ _OPERATOR_KEYS = ("attrs", "strategy", "dim_names")
 _BLOCK_KEYS = ("repeat", "prefix", "names")
 
 
-@dataclass(frozen=True, slots=True)
-class Source:
+class Source(Struct, frozen=True):
     """An input, or with `parameter` a parameter."""
 
     shape: tuple[int, ...]
@@ -39,8 +39,7 @@ class Source:
     at: Steps
 
 
-@dataclass(slots=True)
-class CheckedStep:
+class CheckedStep(Struct):
     step: StepEntry
     at: Steps
     where: Where
@@ -51,8 +50,7 @@ class CheckedStep:
     copies: int = 1
 
 
-@dataclass(frozen=True)
-class CheckedScope:
+class CheckedScope(Struct, frozen=True):
     at: Steps
     sources: Mapping[str, Source | None]  # None if broken
     steps: list[CheckedStep]  # in execution order
@@ -70,8 +68,7 @@ def _stems(reference: str) -> Iterator[str]:
         yield reference[: mark.start()]
 
 
-@dataclass(frozen=True)
-class ScopeChecker:
+class ScopeChecker(Struct, frozen=True):
     document: Document
     file: GraphFile
     dims: Mapping[str, int]

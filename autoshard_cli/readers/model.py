@@ -3,9 +3,10 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from autoshard_cli.errors import InputError, Location, Tell
 from autoshard_cli.graph.model import Graph, Occasion

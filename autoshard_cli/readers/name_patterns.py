@@ -3,8 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
 from itertools import count
+
+from msgspec import Struct
 
 from autoshard_cli.readers.expressions import evaluate_size
 
@@ -32,8 +33,7 @@ def unused_name(wanted: str, taken: Container[str]) -> str:
     return next(name for n in count(1) if (name := wanted if n == 1 else f"{wanted}_{n}") not in taken)
 
 
-@dataclass(frozen=True)
-class Naming:
+class Naming(Struct, frozen=True):
     prefix: str | None  # the pattern that most members' names start with
     members: list[str]  # each one's name within the block
     exceptions: dict[str, str | list[str]]  # the names of those that the prefix does not give

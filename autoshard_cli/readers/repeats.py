@@ -1,15 +1,15 @@
 """Find the stretches of a graph that one repeated block can stand for exactly."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import groupby, pairwise
+
+from msgspec import Struct
 
 from autoshard_cli.graph import repeats
 from autoshard_cli.graph.model import Graph, Op
 
 
-@dataclass(frozen=True)
-class Stretch:
+class Stretch(Struct, frozen=True):
     """Consecutive operators. Equal `form`s mean that the lists below correspond, entry by entry."""
 
     positions: range
@@ -19,8 +19,7 @@ class Stretch:
     form: object
 
 
-@dataclass(frozen=True)
-class Repeat:
+class Repeat(Struct, frozen=True):
     layers: list[Stretch]
     carried: dict[int, int]  # for an argument that changes, which tensor of the layer before it is
 

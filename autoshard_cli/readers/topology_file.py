@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cache
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from autoshard_cli.cluster.topology import Device, Level, Topology
 from autoshard_cli.cluster.tuning import StackTuning, Tuning

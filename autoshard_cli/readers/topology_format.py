@@ -1,8 +1,8 @@
 """The keys of a topology file. Their descriptions reach editors through the JSON Schema."""
 
-import dataclasses
 from typing import Annotated, Any, Literal
 
+from msgspec.structs import FieldInfo, fields
 from pydantic import Field, create_model
 
 from autoshard_cli.cluster.topology import PCIE_4, Platform
@@ -19,7 +19,7 @@ _TUNING_BY_LAST_WORD: dict[str, Any] = {
 }
 
 
-def _tuning_field(field: dataclasses.Field[Any]) -> Any:
+def _tuning_field(field: FieldInfo) -> Any:
     plain = Annotated[field.type, Field(ge=0, le=1e18), NUMBER] if field.type in (int, float) else field.type
     return _TUNING_BY_LAST_WORD.get(field.name.rpartition("_")[2], plain), field.default
 
@@ -27,7 +27,7 @@ def _tuning_field(field: dataclasses.Field[Any]) -> Any:
 TuningEntry = create_model(
     "TuningEntry",
     __base__=FileSection,
-    **{field.name: _tuning_field(field) for kind in (Tuning, StackTuning) for field in dataclasses.fields(kind)},
+    **{field.name: _tuning_field(field) for kind in (Tuning, StackTuning) for field in fields(kind)},
 )
 
 

@@ -4,11 +4,11 @@ The tree is built from the C parser's events without recursion, so the limits ap
 """
 
 import re
-from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
 import yaml
+from msgspec import Struct, field
 
 from autoshard_cli.errors import Diagnostic, InputError, Location
 from autoshard_cli.readers.limits import PROBLEMS, FileLimits
@@ -45,8 +45,7 @@ def plain_value(text: str) -> Any:
     return float(text) if len(text) < 100 and _REAL.fullmatch(text) else _WORDS.get(text.lower(), text)
 
 
-@dataclass(slots=True)
-class _Open:
+class _Open(Struct):
     """A list or a mapping whose end has not been read."""
 
     data: Any

@@ -1,6 +1,6 @@
 """The gate for CI: a plan against its budgets and against the committed plan."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from autoshard_cli.figures import MANY_TIMES, change, duration, size
 from autoshard_cli.plan.schema import Plan
@@ -10,22 +10,19 @@ from autoshard_cli.report.diff_tables import difference_sections, extent
 from autoshard_cli.report.document import Cell, Report, ReportTable, Section, Toned
 
 
-@dataclass(frozen=True)
-class Gates:
+class Gates(Struct, frozen=True):
     max_step_seconds: float | None = None
     max_memory: int | None = None
     against: Plan | None = None
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(Struct, frozen=True):
     check: str
     passed: bool
     detail: str
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(Struct, frozen=True):
     passed: bool
     checks: list[Finding]
     step_seconds: float | None = None

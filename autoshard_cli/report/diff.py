@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from math import isclose, prod
 from typing import Any, TypeVar
 
+from msgspec import Struct
 from pydantic import BaseModel
 
 from autoshard_cli import figures
@@ -32,15 +32,13 @@ _IN_WORDS = {
 }  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(Struct, frozen=True):
     name: str
     old: Any  # None where one plan lacks the thing
     new: Any
 
 
-@dataclass(frozen=True)
-class Difference:
+class Difference(Struct, frozen=True):
     differ: bool
     overview: list[Change]
     cost: list[Change]

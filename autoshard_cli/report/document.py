@@ -1,15 +1,15 @@
 """What a report says, apart from how a terminal, Markdown or HTML shows it. All strings are plain text."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Literal, NamedTuple, TypeVar
+
+from msgspec import Struct
 
 Item = TypeVar("Item")
 
 
-@dataclass(frozen=True)
-class Toned:
+class Toned(Struct, frozen=True):
     text: str
     tone: Literal["good", "bad", "warning", "faint", "strong"] | None
 
@@ -17,7 +17,7 @@ class Toned:
         return self.text
 
 
-class Aside(Toned):
+class Aside(Toned, frozen=True):
     """Text that an answer may cut short, because it stands in full among the tables."""
 
 

@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 from autoshard_cli import figures
 from autoshard_cli.errors import InputError, did_you_mean
@@ -22,14 +22,12 @@ _MOST_SLICES = 8
 _REASONS = 3
 
 
-@dataclass(frozen=True)
-class Holding:
+class Holding(Struct, frozen=True):
     slice: list[tuple[int, int]]  # start and stop in each dimension
     ranks: list[int]
 
 
-@dataclass(frozen=True)
-class Spread:
+class Spread(Struct, frozen=True):
     """Who holds one tensor: its first few slices, and that of `--rank`."""
 
     tensor: str
@@ -39,8 +37,7 @@ class Spread:
     holdings: list[Holding]
 
 
-@dataclass(frozen=True)
-class OperatorStory:
+class OperatorStory(Struct, frozen=True):
     """All that `explain --op` says."""
 
     op: PlannedOp

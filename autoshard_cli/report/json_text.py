@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec.structs import asdict
 from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, to_json
 
@@ -29,7 +30,7 @@ def _spread(value: Any, depth: int) -> str:
 
 def _compact(value: Any) -> str:
     try:
-        return to_json(value, inf_nan_mode="null").decode()
+        return to_json(value, inf_nan_mode="null", fallback=asdict).decode()
     except PydanticSerializationError as error:
         if "surrogate" not in str(error):
             raise

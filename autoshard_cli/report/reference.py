@@ -1,7 +1,8 @@
 """The operator types and the device presets."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from autoshard_cli import figures
 from autoshard_cli.cluster.topology import Device, Level
@@ -41,8 +42,7 @@ def operator_report(definition: Definition, rows: Sequence[CatalogueRow]) -> Rep
     return sections
 
 
-@dataclass(frozen=True)
-class PresetEntry:
+class PresetEntry(Struct, frozen=True):
     name: str
     devices: int
     grows: bool

@@ -1,7 +1,9 @@
 """One model on several device counts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from autoshard_cli import figures
 from autoshard_cli.figures import duration, percent, size
@@ -13,8 +15,7 @@ from autoshard_cli.report.phrases import mesh_text, named_schedule, topology_tex
 _EFFICIENT = 0.8
 
 
-@dataclass(frozen=True)
-class ScalingPoint:
+class ScalingPoint(Struct, frozen=True):
     """What the table needs of one plan, so that the plans themselves need not be kept."""
 
     devices: int

@@ -1,9 +1,10 @@
 """What a search is after, and the part of it in which only the operators' and parameters' choices are open."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from autoshard_cli.cost.channels import Channel
 from autoshard_cli.search.evaluator import StepEvaluator
@@ -15,8 +16,7 @@ from autoshard_cli.sharding.mesh import Space
 EXACT = 1e-10  # the tolerance that allows only for rounding
 
 
-@dataclass
-class Goal:
+class Goal(Struct):
     """The fastest plan so far, and what a new one must do to replace it."""
 
     limit: float
@@ -54,8 +54,7 @@ class MemoryGoal(Goal):
         self.limit = self.cutoff
 
 
-@dataclass(frozen=True)
-class Branch:
+class Branch(Struct, frozen=True):
     goal: Goal
     space: Space | Chosen
     problem: Problem

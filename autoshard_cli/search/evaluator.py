@@ -4,11 +4,11 @@ Both are maxima of sums. Fixing where the maximum lies gives weights on the term
 and whose sum is never above the true figure.
 """
 
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from autoshard_cli.cost.channels import ONCE, PASS, REDONE, STATIC, Channel
 from autoshard_cli.search.cost_graph import CostGraph
@@ -26,8 +26,7 @@ class Focus(NamedTuple):
     once: int
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
+class Outcome(Struct, frozen=True):
     seconds: float
     memory: float
     focus: Focus

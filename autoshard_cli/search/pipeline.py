@@ -1,11 +1,12 @@
 """Cutting the operators into pipeline chunks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from autoshard_cli.errors import InputError
 from autoshard_cli.graph.model import Graph, Op
@@ -17,8 +18,7 @@ from autoshard_cli.sharding.layout import Floats, Ints
 _MOST_UNITS = 256
 
 
-@dataclass(frozen=True, eq=False)
-class Partition:
+class Partition(Struct, frozen=True, eq=False, dict=True):
     stages: int
     interleave: int
     chunks: Ints  # of each operator; chunk c runs on stage c mod stages

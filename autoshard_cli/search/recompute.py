@@ -1,10 +1,10 @@
 """Which operators run again in backward instead of keeping their tensors."""
 
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from autoshard_cli.search.analysis import GraphAnalysis
 from autoshard_cli.search.pipeline import Partition, layer_spans
@@ -30,8 +30,7 @@ class Amount(NamedTuple):
 Series = tuple[Amount, ...]  # along it, time only rises and memory only falls
 
 
-@dataclass(frozen=True, eq=False)
-class Recomputation:
+class Recomputation(Struct, frozen=True, eq=False):
     mode: Mode
     segments: Ints  # of each operator, or KEPT. Only a segment's inputs are kept.
 

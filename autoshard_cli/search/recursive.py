@@ -5,9 +5,10 @@ Work is proportional to the number of operators times the number of primes.
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from math import gcd, inf, prod
+
+from msgspec import Struct, field
 
 from autoshard_cli.factoring import primes
 from autoshard_cli.ops.registry import Family
@@ -26,8 +27,7 @@ _HEAVY_FAMILIES = (Family.NORM, Family.SOFTMAX, Family.LOSS, Family.ONEHOT, Fami
 _MOST_ORIGINS = 8  # a residual stream descends from every layer; the latest few are the ones that matter
 
 
-@dataclass
-class Node:
+class Node(Struct):
     site: Site
     cuts: Cuts
     latest: int | None = None  # the factor cut in this round

@@ -1,9 +1,10 @@
 """One choice for every variable of a problem, with what it costs."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from autoshard_cli.search.evaluator import Outcome, StepEvaluator
 from autoshard_cli.search.problem import Problem
@@ -13,15 +14,13 @@ from autoshard_cli.sharding.placement import Placement
 from autoshard_cli.sharding.storage import Storage
 
 
-@dataclass(frozen=True, eq=False)
-class Chosen:
+class Chosen(Struct, frozen=True, eq=False):
     """A placement for each operator's variable, from a search that does not use the solver."""
 
     placements: Mapping[int, Placement]
 
 
-@dataclass(frozen=True, eq=False)
-class Solution:
+class Solution(Struct, frozen=True, eq=False):
     space: Space | Chosen | None
     problem: Problem
     evaluator: StepEvaluator

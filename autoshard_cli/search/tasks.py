@@ -1,8 +1,9 @@
 """The tasks of the joint search. Each stands for many plans, and the later ones for fewer."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from autoshard_cli.schedule.order import stretch
 from autoshard_cli.search.context import SearchContext
@@ -15,8 +16,7 @@ from autoshard_cli.sharding.mesh import Mesh, Space
 from autoshard_cli.sharding.storage import Storage
 
 
-@dataclass(frozen=True, eq=False)
-class ScheduleChoice:
+class ScheduleChoice(Struct, frozen=True, eq=False):
     """A number of stages and of microbatches, and what may be chosen under them."""
 
     stages: int

@@ -1,8 +1,9 @@
 """The solver's eliminations, under the names that the literature on cost graphs gives their shapes."""
 
 from collections import Counter
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from autoshard_cli.search.problem import Problem
 from autoshard_cli.search.solver import choose_order, free_scopes
@@ -11,8 +12,7 @@ from autoshard_cli.sharding.site import Stored
 Kind = Literal["operator", "edge", "merge", "contract", "triangle", "star", "source", "final", "fixed", "messages"]
 
 
-@dataclass(frozen=True)
-class Elimination:
+class Elimination(Struct, frozen=True):
     """`fixed` has one candidate; `final` is the last of its part of the graph; `messages` is in a core too wide."""
 
     kind: Kind

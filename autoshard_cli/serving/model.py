@@ -1,10 +1,10 @@
 """A language model as it is served: one layer of each kind, with its weights and cache in their stored types."""
 
-from dataclasses import replace
 from functools import cached_property
 from math import prod
 
 import numpy as np
+from msgspec.structs import replace
 
 from autoshard_cli.cluster.topology import Device
 from autoshard_cli.errors import InputError

@@ -1,9 +1,9 @@
 """How long each part of a model takes in one step of an engine. Every count may be an array."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from autoshard_cli.cluster.topology import Topology
 from autoshard_cli.cost.kernels import Kernels, Size

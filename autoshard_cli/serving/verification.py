@@ -1,11 +1,11 @@
 """Prove a serving layout: its sharded prefill and decode steps must give the logits of one unsharded pass."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from itertools import cycle, islice
 from math import lcm
 
 import numpy
+from msgspec.structs import replace
 
 from autoshard_cli.cluster.topology import Topology
 from autoshard_cli.figures import counted

@@ -4,11 +4,11 @@ A size is for one token, so that any mix of prompts and decoding can be costed f
 """
 
 from collections import Counter
-from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct, field
 
 from autoshard_cli.cost.model import forward_bytes, forward_group
 from autoshard_cli.cost.profile import profile_of, routes
@@ -53,8 +53,7 @@ class Lookback(NamedTuple):
     chunk: int | None
 
 
-@dataclass
-class PartWork:
+class PartWork(Struct):
     products: dict[object, Product] = field(default_factory=dict)  # those of one input are one kernel
     small_kernels: int = 0
     moved_bytes: float = 0.0  # by those

@@ -1,12 +1,12 @@
 """The placements that an operator may take, held as arrays so that all are costed at once."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import groupby, product
 from math import prod
 
 import numpy as np
+from msgspec import Struct
 
 from autoshard_cli.factoring import divisors, primes
 from autoshard_cli.ops.rule import Cut, Rule
@@ -17,8 +17,7 @@ from autoshard_cli.sharding.placement import REPEAT, Finish, Placement, in_fixed
 from autoshard_cli.sharding.site import Site
 
 
-@dataclass(eq=False, slots=True)
-class Placements:
+class Placements(Struct, eq=False):
     """Placements on one device matrix or, to cost many recipes at once, each on its own."""
 
     matrices: Matrices

@@ -1,6 +1,6 @@
 """Candidates as a pin states them: each operator has its own device matrix, with its factors in a fixed order."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from autoshard_cli.ops.registry import Family
 from autoshard_cli.sharding.candidates import Candidates, cuttable, fixed_order, pinnable
@@ -8,8 +8,7 @@ from autoshard_cli.sharding.placement import REPEAT, Placement
 from autoshard_cli.sharding.site import Site
 
 
-@dataclass(frozen=True)
-class FixedOrder:
+class FixedOrder(Struct, frozen=True):
     devices: int
     repeat_left: bool = False
     alignment: int = 1  # of the last two extents of a matrix product's slices
@@ -36,8 +35,7 @@ class FixedOrder:
         return self
 
 
-@dataclass(frozen=True)
-class BatchStrategy:
+class BatchStrategy(Struct, frozen=True):
     """The batch is cut as far as it divides; where no batch was traced, the first input's rows."""
 
     devices: int
@@ -51,8 +49,7 @@ class BatchStrategy:
         return Candidates.of(site, passes, [widest])
 
 
-@dataclass(frozen=True)
-class Only:
+class Only(Struct, frozen=True):
     placement: Placement
 
     def candidates(self, site: Site, passes: int) -> Candidates:

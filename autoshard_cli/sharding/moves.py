@@ -9,13 +9,14 @@ in a fixed order, which keeps the data as small as possible while it travels:
 4. AllGather along the axes that only leave, or that such an axis blocks; then Slice what remains.
 """
 
-from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
 from itertools import compress
 from math import prod
 from typing import Literal, NamedTuple
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import astuple
 
 from autoshard_cli.sharding.layout import (
     PARTIAL,
@@ -33,8 +34,7 @@ from autoshard_cli.sharding.matrices import Matrices, MatrixList, distinct_rows,
 Kind = Literal["Slice", "ReduceScatter", "AllReduce", "AllToAll", "Permute", "AllGather"]
 
 
-@dataclass(frozen=True, eq=False)
-class Phases:
+class Phases(Struct, frozen=True, eq=False, dict=True):
     """Bit masks of axes, one element for each distinct move."""
 
     cut: Ints  # in the source
@@ -78,8 +78,7 @@ class Phases:
         return np.stack([self.before_scatter, self.before_exchange, self.before_exchange, self.after_gather])
 
 
-@dataclass(frozen=True, eq=False)
-class Moves:
+class Moves(Struct, frozen=True, eq=False):
     phases: Phases
     index: Ints  # [source, target] -> which of the distinct moves
 
@@ -126,7 +125,7 @@ def moves_on_meshes(sources: Ints, targets: Ints, all_to_all: bool) -> Moves:
 
 @lru_cache(maxsize=2048)
 def _with_axis(moves: Moves) -> Moves:
-    return Moves(Phases(*(getattr(moves.phases, each.name)[:, None] for each in fields(Phases))), moves.index)
+    return Moves(Phases(*(each[:, None] for each in astuple(moves.phases))), moves.index)
 
 
 @lru_cache(maxsize=64)
@@ -135,7 +134,7 @@ def _plan_pairs(source_roles: bytes, target_roles: bytes, rows: int, all_to_all:
     first, sort = distinct_rows(np.zeros(rows, np.int64), *(sources.T - PARTIAL), *(targets.T - PARTIAL))
     moves = _plan(sources[first].tobytes(), len(first), targets[first].tobytes(), len(first), all_to_all)
     which = moves.index.diagonal().take(sort)
-    return Moves(Phases(*(getattr(moves.phases, each.name).take(which) for each in fields(Phases))), np.arange(rows))
+    return Moves(Phases(*(each.take(which) for each in astuple(moves.phases))), np.arange(rows))
 
 
 @lru_cache(maxsize=1024)
@@ -165,7 +164,7 @@ def moves_among(sources: tuple[Rows, ...], targets: tuple[Rows, ...], all_to_all
         blocks.append(block)
     places = {matrix: place for place, matrix in enumerate(dict.fromkeys(matrix for matrix, _ in parts))}
     of_moves = np.repeat([places[matrix] for matrix, _ in parts], [len(phases.cut) for _, phases in parts])
-    joined = Phases(*(np.concatenate([getattr(each, field.name) for _, each in parts]) for field in fields(Phases)))
+    joined = Phases(*map(np.concatenate, zip(*(astuple(each) for _, each in parts), strict=True)))
     return Matrices(MatrixList(list(places)), of_moves), Moves(joined, np.vstack(blocks))
 
 

@@ -1,12 +1,12 @@
 """Operators, edges and parameters as the cost models see them: without names, so that equal ones share a table."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from autoshard_cli.graph.model import Strategy
 from autoshard_cli.ops.dtypes import WIDTHS
@@ -15,8 +15,7 @@ from autoshard_cli.ops.rule import Dims, Rule
 from autoshard_cli.sharding.layout import Bools, Floats, Ints
 
 
-@dataclass(frozen=True, eq=False)
-class Site:
+class Site(Struct, frozen=True, eq=False, dict=True):
     """An operator in its setting. Ports number its inputs, then its outputs."""
 
     rule: Rule

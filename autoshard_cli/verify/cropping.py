@@ -4,11 +4,11 @@ An operator that computes such a size whole on every device moves no data along 
 well by any function along that size, provided that one device runs the same function.
 """
 
-from dataclasses import replace
 from functools import cache
 from itertools import chain
 
 import numpy
+from msgspec.structs import replace
 
 from autoshard_cli.errors import InputError
 from autoshard_cli.graph.model import Graph, Op

@@ -1,11 +1,11 @@
 """Draw inputs and parameters under which a mistake shows: no NaN, no overflow, and no signal that dies out."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy
+from msgspec.structs import replace
 
 from autoshard_cli.graph.model import Graph, Op
 from autoshard_cli.ops.arrays import conform

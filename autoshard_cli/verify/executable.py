@@ -5,10 +5,11 @@ one more axis, above all those of a device matrix.
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple
+
+from msgspec import Struct
 
 
 class WorkerAxis(NamedTuple):
@@ -111,8 +112,7 @@ class Leaf(NamedTuple):
         return (*(each for gathers in self.gathers.values() for each in gathers), *(s.transfer for s in self.syncs))
 
 
-@dataclass(frozen=True)
-class Executable:
+class Executable(Struct, frozen=True):
     ranks: tuple[int, ...]  # for each simulated device, its place in a stage of the plan
     stage_size: int  # in the plan
     passes: int

@@ -1,10 +1,11 @@
 """Make an executable smaller in ways that can be stated exactly: fewer passes and shorter axes."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from itertools import pairwise
 from math import prod
 from typing import Any
+
+from msgspec.structs import replace
 
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.verify.executable import Executable, WorkerAxis, count

@@ -1,10 +1,10 @@
 """Run a graph on one device. Nothing here knows of layouts."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from zlib import crc32
 
 import numpy
+from msgspec.structs import replace
 
 from autoshard_cli.graph.model import Graph, Op
 from autoshard_cli.ops.arrays import conform

@@ -5,9 +5,10 @@ layouts. Stages and Sends may differ: the reading of the plan has followed those
 """
 
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 from math import prod
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from autoshard_cli.graph.model import Graph, Op
 from autoshard_cli.graph.structure import structure_of

@@ -1,11 +1,11 @@
 """What a verification found."""
 
-from dataclasses import dataclass
 from typing import Literal
 
+from msgspec import Struct
 
-@dataclass(frozen=True)
-class TensorError:
+
+class TensorError(Struct, frozen=True):
     """The largest difference from one device, over every element on every rank. Both figures are finite."""
 
     name: str
@@ -15,8 +15,7 @@ class TensorError:
     passed: bool
 
 
-@dataclass(frozen=True)
-class Divergence:
+class Divergence(Struct, frozen=True):
     """The first place where the plan departs from one device."""
 
     op: str
@@ -27,8 +26,7 @@ class Divergence:
         return f"operator {self.op!r}, rank {self.rank}: {self.reason}"
 
 
-@dataclass(frozen=True)
-class Verification:
+class Verification(Struct, frozen=True):
     passed: bool
     errors: tuple[TensorError, ...]  # empty when the plan cannot be run as written
     divergence: Divergence | None  # None exactly when it passed

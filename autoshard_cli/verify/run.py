@@ -1,9 +1,9 @@
 """Prove a plan by running it on simulated devices and comparing it with one device."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy
+from msgspec.structs import replace
 
 from autoshard_cli import figures
 from autoshard_cli.graph.axes import microbatch_obstacle, trace_axis

@@ -6,8 +6,9 @@ it divides, so it still divides.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from math import inf, prod
+
+from msgspec.structs import replace
 
 from autoshard_cli.factoring import primes
 from autoshard_cli.graph.model import Graph

@@ -1,9 +1,9 @@
 """The closed forms of Korthikanti et al. 2022, on a graph that matches their assumptions."""
 
-from dataclasses import replace
 from functools import cache
 
 import pytest
+from msgspec.structs import replace
 
 from autoshard_cli import api
 from tests.cost.planning import PUBLISHED, RUNS

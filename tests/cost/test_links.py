@@ -1,10 +1,10 @@
 """Collectives, against published bus bandwidths and against groups listed by hand."""
 
-from dataclasses import replace
 from statistics import mean
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from autoshard_cli.cluster.topology import Device, Level, Topology
 from autoshard_cli.cluster.tuning import Tuning

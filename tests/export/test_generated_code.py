@@ -4,10 +4,10 @@ import ast
 import json
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from autoshard_cli.frameworks.source import literal
 from autoshard_cli.graph.builder import GraphBuilder

@@ -1,10 +1,10 @@
 """Stepping over equal layers gives the count of a walk through each of them."""
 
 import random
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from autoshard_cli import api
 from autoshard_cli.frameworks.torch.memory import NativeMemory, optimizer_of

@@ -3,13 +3,13 @@
 import copy
 import json
 import re
-from dataclasses import replace
 from math import prod
 
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from msgspec.structs import replace
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from autoshard_cli.cli.main import run

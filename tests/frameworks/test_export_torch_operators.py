@@ -1,7 +1,6 @@
 """Every exported PyTorch kernel, and every kind of move, on 4 processes against our own kernels on one device."""
 
 import random
-from dataclasses import replace
 from math import prod
 
 import autograd
@@ -9,6 +8,7 @@ import autograd.numpy as np
 import numpy.testing
 import pytest
 import torch
+from msgspec.structs import replace
 
 from autoshard_cli.frameworks.torch.module import kernel_types
 from autoshard_cli.graph.builder import GraphBuilder

@@ -2,11 +2,11 @@
 
 import copy
 import random
-from dataclasses import replace
 
 import numpy.testing
 import pytest
 import torch
+from msgspec.structs import replace
 
 from autoshard_cli.graph.builder import GraphBuilder
 from autoshard_cli.plan.options import Recipe

@@ -1,10 +1,10 @@
 """Transformers recognised from their operators. The expected sizes are those of the models' published configs."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from autoshard_cli.frameworks.megatron.model import MegatronModel
 from autoshard_cli.frameworks.megatron.model_flags import model_flags

@@ -1,11 +1,11 @@
 """Kernel behaviour that neither PyTorch nor a pinned strategy can check."""
 
-from dataclasses import replace
 from itertools import product
 from math import prod
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from autoshard_cli.ops.kernel import Shard
 from autoshard_cli.ops.library import apply, lookup

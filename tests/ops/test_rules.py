@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from msgspec.structs import asdict
 
 from autoshard_cli.ops.catalogue import renewed, rows
 from autoshard_cli.ops.library import apply, lookup
@@ -29,7 +30,7 @@ def rule_of(name, inputs, **attrs):
     ],
 )
 def test_the_arguments_of_a_mindspore_primitive_may_be_spelled_out(name, inputs, needed, defaults):
-    assert vars(rule_of(name, inputs, **needed, **defaults)) == vars(rule_of(name, inputs, **needed))
+    assert asdict(rule_of(name, inputs, **needed, **defaults)) == asdict(rule_of(name, inputs, **needed))
 
 
 @pytest.mark.parametrize(

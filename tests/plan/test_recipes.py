@@ -1,9 +1,9 @@
 """A recipe's one layout, against the collectives and sizes that the literature gives for it."""
 
 from collections import Counter
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from autoshard_cli import api
 from autoshard_cli.graph.model import Parameter

@@ -1,6 +1,5 @@
-import dataclasses
-
 import pytest
+from msgspec.structs import fields
 
 from autoshard_cli.cluster.topology import Level
 from autoshard_cli.cluster.tuning import Tuning
@@ -34,7 +33,7 @@ def test_a_file(read):
     assert read("device: A100-SXM-40GB", 24).levels == read_topology("a100-sxm-40gb", 24).levels
 
 
-@pytest.mark.parametrize("field", dataclasses.fields(Tuning), ids=lambda field: field.name)
+@pytest.mark.parametrize("field", fields(Tuning), ids=lambda field: field.name)
 def test_every_tuning_constant_can_be_set(read, field):
     value = (field.default / 2 or 0.01) if type(field.default) is float else field.default + 1
     value = not field.default if field.type is bool else value

@@ -1,11 +1,11 @@
 """The search against every combination of choices, each costed by the evaluator alone."""
 
 from collections import defaultdict
-from dataclasses import replace
 from itertools import chain, product
 from math import prod
 
 import pytest
+from msgspec.structs import replace
 
 from autoshard_cli import api
 from autoshard_cli.factoring import divisors

@@ -2,8 +2,9 @@
 
 import os
 from contextlib import suppress
-from dataclasses import replace
 from math import prod
+
+from msgspec.structs import replace
 
 from autoshard_cli.errors import InputError
 from autoshard_cli.graph.builder import GraphBuilder

@@ -1,9 +1,8 @@
 """Awkward numbers neither fail a right plan nor hide a wrong one."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from autoshard_cli.verify.reference import run_unsharded
 from autoshard_cli.verify.run import verify_plan

@@ -1,8 +1,9 @@
 """The sizes of DeepSpeed's buffers, which the export writes, and what its engine then holds."""
 
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from autoshard_cli.cost.habits import Habits
 from autoshard_cli.graph.model import Graph
@@ -64,8 +65,7 @@ def whole_gradients_up_to(graph: Graph, habits: Habits) -> int:
     return 1 if has_bf16_optimizer else 0
 
 
-@dataclass(frozen=True, eq=False)
-class Engine:
+class Engine(Struct, frozen=True, eq=False, dict=True):
     """Bytes on one device."""
 
     graph: Graph

@@ -1,8 +1,9 @@
 """What DeepSpeed runs under transformers' `Trainer`: any of its models, with the batch cut and ZeRO."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import lru_cache
+
+from msgspec.structs import replace
 
 from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.model import CostModel, Policy

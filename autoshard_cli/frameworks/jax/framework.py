@@ -1,8 +1,9 @@
 """What the JAX export runs: partition specs on one mesh, and for many transformers the same plan in MaxText."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from math import gcd, prod
+
+from msgspec.structs import replace
 
 from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.model import CostModel, Policy

@@ -25,7 +25,7 @@ MaxTextSettings = dict[str, str | int | float | bool]
 
 # The fields that settings express, or that only say how a checkpoint names or stores a weight. Any other must have its
 # default, so a feature that is added to the architecture is refused until it has a setting.
-_EXPRESSED = {
+_EXPRESSED: dict[type, str] = {
     Architecture: "norm tied names",
     Norm: "epsilon",
     Layer: "",

@@ -1,9 +1,10 @@
 """What Megatron-LM runs: a stack of transformer layers, in one fixed layout for each recipe."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import lru_cache
 from math import gcd, lcm
+
+from msgspec.structs import replace
 
 from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.model import CostModel, Policy

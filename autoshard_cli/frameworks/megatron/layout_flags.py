@@ -10,7 +10,14 @@ from autoshard_cli.ops.dtypes import SHORT_NAMES
 from autoshard_cli.plan.options import Recipe
 from autoshard_cli.plan.schema import Configuration
 
-_SYMBOLS = {Mamba2: "M", GatedDeltaNet: "G", Attention: "*", LatentAttention: "+", Mlp: "-", Experts: "E"}
+_SYMBOLS: dict[type, str] = {
+    Mamba2: "M",
+    GatedDeltaNet: "G",
+    Attention: "*",
+    LatentAttention: "+",
+    Mlp: "-",
+    Experts: "E",
+}
 
 
 def parallel_flags(

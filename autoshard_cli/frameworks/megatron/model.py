@@ -1,8 +1,9 @@
 """A model as Megatron-LM describes one: each kind of part once, and patterns that say which layers have it."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
+
+from msgspec import Struct
 
 from autoshard_cli.graph.architecture import (
     Architecture,
@@ -19,8 +20,7 @@ from autoshard_cli.graph.architecture import (
 Part = TypeVar("Part")
 
 
-@dataclass(frozen=True, eq=False)
-class MegatronModel:
+class MegatronModel(Struct, frozen=True, eq=False, dict=True):
     model: Architecture
     seq: int
     fused_attention: bool = True  # a graph may spell out the scores instead

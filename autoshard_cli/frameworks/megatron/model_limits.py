@@ -1,10 +1,11 @@
 """Which models Megatron-LM 0.20 builds from flags alone."""
 
 from collections.abc import Iterator, Sized
-from dataclasses import replace
 from functools import lru_cache
 from math import isclose
 from typing import Any
+
+from msgspec.structs import replace
 
 from autoshard_cli.frameworks.megatron.model import MegatronModel
 from autoshard_cli.frameworks.megatron.rotary import rotary_obstacle
@@ -27,7 +28,7 @@ from autoshard_cli.graph.recognition import recognise
 
 # The fields that flags express, or that only say how a checkpoint stores a weight. Any other must have its default,
 # so a feature that is added to the architecture is refused until it has a flag.
-_EXPRESSED = {
+_EXPRESSED: dict[type, str] = {
     Architecture: "norm learned_positions embedding_dropout classes tied prediction_layers quantization names",
     Norm: "kind epsilon zero_centered",
     Layer: "dropout",

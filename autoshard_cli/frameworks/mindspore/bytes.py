@@ -1,8 +1,7 @@
 """MindSpore's objective, which counts bytes touched and bytes sent. Its formulas are kept as they are there."""
 
-from dataclasses import dataclass
-
 import numpy as np
+from msgspec import Struct
 
 from autoshard_cli.cost.channels import Channel, Costs
 from autoshard_cli.cost.model import Edge, Replicas, forward_group
@@ -26,8 +25,7 @@ _WRITES_ITS_OUTPUT = (Family.SOFTMAX, Family.TILE)
 _UNMIRRORED = (Family.ONEHOT, Family.DROPOUT, Family.LOSS, Family.SOURCE)
 
 
-@dataclass(frozen=True)
-class BytesModel:
+class BytesModel(Struct, frozen=True):
     alpha: float
     beta: float
     gamma: float

@@ -1,6 +1,6 @@
 """The strategies that MindSpore's operators can run."""
 
-from dataclasses import dataclass, replace
+from msgspec.structs import replace
 
 from autoshard_cli.ops.dtypes import is_float
 from autoshard_cli.ops.registry import Family
@@ -12,8 +12,7 @@ from autoshard_cli.sharding.site import Site
 _TABLE_ALIGNMENT = 8
 
 
-@dataclass(frozen=True)
-class MindSporeOrder(FixedOrder):
+class MindSporeOrder(FixedOrder, frozen=True):
     fully_use_devices: bool = False
 
     def placements(self, site: Site, passes: int) -> list[Placement]:

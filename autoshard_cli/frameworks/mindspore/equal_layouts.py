@@ -1,8 +1,7 @@
 """The edges on which MindSpore's search allows no redistribution at all."""
 
-from dataclasses import dataclass
-
 import numpy as np
+from msgspec import Struct
 
 from autoshard_cli.cost.channels import Channel, Costs
 from autoshard_cli.cost.model import Edge
@@ -11,8 +10,7 @@ from autoshard_cli.ops.registry import Family
 from autoshard_cli.sharding.site import Use
 
 
-@dataclass(frozen=True)
-class EqualLayouts(Constraint):
+class EqualLayouts(Struct, Constraint, frozen=True):
     elementwise_follow: bool
 
     def binds(self, use: Use) -> bool:

@@ -4,7 +4,8 @@ Its parts are imported when they are used: on most devices `--target auto` asks 
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
+
+from msgspec.structs import asdict, replace
 
 from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.model import CostModel
@@ -49,7 +50,7 @@ class MindSpore(Framework):
         from autoshard_cli.frameworks.mindspore.candidates import MindSporeOrder
 
         plain = super().fixed_order(workload, devices)
-        return MindSporeOrder(**vars(plain), fully_use_devices=workload.options.settings.fully_use_devices)
+        return MindSporeOrder(**asdict(plain), fully_use_devices=workload.options.settings.fully_use_devices)
 
     def habits(self, workload: Workload) -> Habits:
         return replace(super().habits(workload), balances_context=False)

@@ -1,10 +1,11 @@
 """A run's layers as the chunks of its pipeline, and the microbatches that each chunk holds as the schedule goes by."""
 
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, groupby, pairwise
 from operator import gt
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from autoshard_cli.frameworks.torch.units import Parts
 from autoshard_cli.schedule.order import Schedule
@@ -16,8 +17,7 @@ class LayerSort(NamedTuple):
     is_recomputed: bool
 
 
-@dataclass(frozen=True, eq=False)
-class Chunk:
+class Chunk(Struct, frozen=True, eq=False):
     """Consecutive layers. Equal chunks are one object, whichever cut of the model they come from."""
 
     layers: tuple[tuple[LayerSort, int], ...]  # with how many of that sort follow each other

@@ -3,9 +3,10 @@
 It says nothing of where weights live, so it serves any framework that runs those modules. Attention is CUDA's.
 """
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from autoshard_cli.graph.architecture import (
     Architecture,
@@ -37,8 +38,7 @@ class BlockBytes(NamedTuple):
     is_experts: bool = False
 
 
-@dataclass(frozen=True)
-class Activations:
+class Activations(Struct, frozen=True, dict=True):
     model: Architecture
     samples: int
     sequence: int

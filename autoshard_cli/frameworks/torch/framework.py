@@ -1,9 +1,10 @@
 """PyTorch. A Hugging Face config runs as the user's own model; any other graph runs operator by operator."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import lru_cache
 from types import MappingProxyType
+
+from msgspec.structs import replace
 
 from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.model import CostModel, Policy

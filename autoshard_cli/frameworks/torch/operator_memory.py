@@ -1,8 +1,7 @@
 """Memory operator by operator, as PyTorch's autograd keeps it."""
 
-from dataclasses import replace
-
 import numpy as np
+from msgspec.structs import replace
 
 from autoshard_cli.cost.channels import Channel, Costs
 from autoshard_cli.cost.habits import Habits

@@ -1,10 +1,11 @@
 """A model's parameters as FSDP2's units, each of which is gathered and reduced as a whole."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from autoshard_cli.frameworks.torch.run import RunSettings
 from autoshard_cli.graph.architecture import Layer
@@ -41,8 +42,7 @@ class LayerKind(NamedTuple):
     adapted: float  # the share of its matrices that have adapters
 
 
-@dataclass(frozen=True, eq=False)
-class Parts:
+class Parts(Struct, frozen=True, eq=False):
     """The parameters of each unit, before any layout."""
 
     kinds: tuple[LayerKind, ...]  # of each layer; equal ones are one object

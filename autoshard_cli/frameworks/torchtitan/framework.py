@@ -1,9 +1,10 @@
 """What torchtitan runs: its own model families at any size, under FSDP2 and PyTorch's other parallelisms."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import lru_cache
 from types import MappingProxyType
+
+from msgspec.structs import replace
 
 from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.model import CostModel, Policy

@@ -1,8 +1,9 @@
 """torchtitan's peak memory: FSDP2's walk, with what its own modules keep and its own units."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from math import gcd
+
+from msgspec.structs import asdict
 
 from autoshard_cli.cost.channels import Costs
 from autoshard_cli.cost.habits import Habits
@@ -27,8 +28,7 @@ def loss_chunks(tokens: int) -> int:
     return gcd(_LOSS_CHUNKS, tokens)
 
 
-@dataclass(frozen=True)
-class TitanActivations(Activations):
+class TitanActivations(Activations, frozen=True):
     """Norms are CUDA's fused kernel, and attention is FlexAttention, which keeps no dense mask."""
 
     def masks(self, recomputed: bool) -> float:
@@ -83,7 +83,7 @@ class TitanActivations(Activations):
 class TitanMemory(NativeMemory):
     def __init__(self, model: Architecture, parts: Parts, run: RunSettings, optimizer: OptimizerBytes) -> None:
         super().__init__(model, parts, run, optimizer)
-        self.activations = TitanActivations(**vars(self.activations))
+        self.activations = TitanActivations(**asdict(self.activations))
         self.embedding, self.head, self.root = map(self._stored, (self.embedding, self.head, self.root))
         if model.tied and run.recipe.tp > 1:  # cutting makes two weights of it, and each is gathered
             self.root = self.root._replace(gathered=2 * self.root.gathered)

@@ -1,10 +1,12 @@
 """Which models torchtitan builds exactly, and from which of its families."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from math import isclose
 from typing import Any, NamedTuple
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from autoshard_cli.figures import names
 from autoshard_cli.graph.architecture import (
@@ -19,8 +21,7 @@ from autoshard_cli.graph.model import Graph
 from autoshard_cli.models.rope import turned_amplitude, yarn_amplitude
 
 
-@dataclass(frozen=True)
-class TitanFamily:
+class TitanFamily(Struct, frozen=True):
     """What one of torchtitan's models is built with, where that is not as in Llama."""
 
     name: str

@@ -1,8 +1,9 @@
 """Recognise attention, fused or spelled out."""
 
-from dataclasses import replace
 from math import isclose
 from typing import Literal
+
+from msgspec.structs import replace
 
 from autoshard_cli.graph.architecture import UNSTATED_ROPE, Attention, Rope
 from autoshard_cli.graph.recognition.walk import READ_ATTRIBUTES, MismatchError, Walk

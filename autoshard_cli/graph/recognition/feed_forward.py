@@ -1,6 +1,6 @@
 """Recognise an MLP, or a mixture of experts."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from autoshard_cli.graph.architecture import Activation, Experts, Mlp, Router
 from autoshard_cli.graph.recognition.walk import Linear, Walk

@@ -1,9 +1,10 @@
 """Read a Hugging Face config.json: build its family's graph, or trace transformers' own model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from math import lcm
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from autoshard_cli.errors import InputError, Location, Tell
 from autoshard_cli.graph.builder import GraphBuilder

@@ -1,9 +1,10 @@
 """From a built-in family's config and `--dim` to its `Architecture` and the graph's dims."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from typing import Annotated
 
+from msgspec import Struct, field
+from msgspec.structs import replace
 from pydantic import BeforeValidator
 
 from autoshard_cli.errors import InputError, did_you_mean
@@ -29,8 +30,7 @@ class _Labels(ConfigSection):
     num_labels: Annotated[Extent, BeforeValidator(lambda given: len(given) if isinstance(given, dict) else given)] = 2
 
 
-@dataclass
-class Description:
+class Description(Struct):
     model: Architecture
     dims: dict[str, int]
     plain_rope: bool

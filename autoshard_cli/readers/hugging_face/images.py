@@ -1,7 +1,8 @@
 """How many images a sample has, and how large they are."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from autoshard_cli.errors import InputError
 from autoshard_cli.graph.architecture import VisionTower

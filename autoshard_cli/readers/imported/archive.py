@@ -3,9 +3,10 @@
 import json
 import zipfile
 import zlib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from autoshard_cli.errors import InputError
 
@@ -16,8 +17,7 @@ MAX_CONSTANT_BYTES = 32 * 2**10
 _RESAVE = "Write it with torch.export.save(torch.export.export(model, inputs), path)."
 
 
-@dataclass(frozen=True)
-class Archive:
+class Archive(Struct, frozen=True):
     program: Any
     storages: dict[str, str]  # where each weight's bytes lie; tied weights share a place, and meta tensors have none
     constants: dict[str, bytes]  # the small tensors that `forward` spells out, such as torch.tensor(0.5)

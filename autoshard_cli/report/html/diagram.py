@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from autoshard_cli import figures
 from autoshard_cli.figures import counted, size
@@ -17,8 +18,7 @@ _MOST_BOXES = 600
 _MOVES = ("forward", "redistribution", "pipeline")
 
 
-@dataclass(frozen=True)
-class Box:
+class Box(Struct, frozen=True):
     kind: str  # "input", "op", "loss", "local", the role of a step between devices, or a "stage" boundary
     title: str
     detail: str
@@ -26,8 +26,7 @@ class Box:
     chips: list[tuple[str, int]] = field(default_factory=list)  # the traffic of an operator's parameters
 
 
-@dataclass(frozen=True)
-class Diagram:
+class Diagram(Struct, frozen=True):
     boxes: list[Box]
     edges: list[tuple[str, bool]]  # an SVG path, and whether data moves between devices along it
     runs: list[tuple[int, int, int]]  # the first and last box of a layer, and its copies

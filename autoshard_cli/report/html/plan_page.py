@@ -1,6 +1,6 @@
 """A plan as a page: its report, with the graph, the devices, a timeline and a table to filter."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from autoshard_cli import figures
 from autoshard_cli.plan.schema import Plan
@@ -13,8 +13,7 @@ from autoshard_cli.report.html.views import Views
 from autoshard_cli.report.summary import summary
 
 
-@dataclass(frozen=True)
-class OperatorRow:
+class OperatorRow(Struct, frozen=True):
     cells: list[tuple[str, str]]  # two lines each
     names: str  # of every operator that the row stands for, so that the filter finds them
     view: int

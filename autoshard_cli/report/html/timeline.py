@@ -1,7 +1,8 @@
 """One step as a lane for each stage, drawn to scale: what is inked is busy, and the gaps are idle."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from autoshard_cli.figures import counted, duration, percent
 from autoshard_cli.plan.schema import Plan
@@ -15,22 +16,19 @@ _FEWEST_SIMULATED = 16
 _AFTER_THE_PASSES = ("gradient_sync", "optimizer")
 
 
-@dataclass(frozen=True)
-class Stroke:
+class Stroke(Struct, frozen=True):
     classes: str
     path: str
     width: float = 0.84  # of a lane
 
 
-@dataclass(frozen=True)
-class Strip:
+class Strip(Struct, frozen=True):
     title: str
     strokes: list[Stroke]
     ticks: list[str]
 
 
-@dataclass(frozen=True)
-class Timeline:
+class Timeline(Struct, frozen=True):
     stages: int
     strips: list[Strip]
     keys: dict[str, str]  # what each class of stroke stands for

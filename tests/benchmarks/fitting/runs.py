@@ -2,11 +2,12 @@
 
 import json
 import tempfile
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
 import yaml
+from msgspec.structs import replace
 
 from autoshard_cli import api
 from autoshard_cli.api.arguments import read_arguments

@@ -2,12 +2,12 @@
 
 import csv
 import gzip
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import yaml
+from msgspec.structs import replace
 from scipy.optimize import least_squares
 
 from autoshard_cli.cluster.tuning import Tuning

@@ -1,9 +1,9 @@
 """What every family shares, with Llama's defaults, and the parts that several share."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
+from msgspec.structs import replace
 from pydantic import Field
 
 from autoshard_cli.graph.architecture import (

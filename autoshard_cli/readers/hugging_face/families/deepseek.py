@@ -1,7 +1,8 @@
 """DeepSeek and GLM: fine-grained experts chosen by group, shared experts, and dense first layers."""
 
-from dataclasses import replace
 from typing import Literal
+
+from msgspec.structs import replace
 
 from autoshard_cli.graph.architecture import Experts, LatentAttention, Mixer, Mlp, Rope, Router
 from autoshard_cli.models.rope import yarn_amplitude

@@ -1,6 +1,6 @@
 """Gemma 1 to 3: scaled embeddings, and from Gemma 2 a norm on both sides of each branch."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from autoshard_cli.graph.architecture import Architecture, Head, Layer, Mixer, Mlp, ModuleNames, Norm
 from autoshard_cli.readers.hugging_face.families.decoder import Biased, TwoRopes, Windowed

@@ -1,7 +1,6 @@
 """gpt-oss: attention sinks, alternating windows, and clamped experts with biases."""
 
-from dataclasses import replace
-
+from msgspec.structs import replace
 from pydantic import Field
 
 from autoshard_cli.graph.architecture import Experts, Mixer, Mlp, ModuleNames, Router

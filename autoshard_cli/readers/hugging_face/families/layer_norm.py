@@ -1,6 +1,6 @@
 """The families from before Llama, with LayerNorm, biases and an MLP without a gate: GPT-2, GPT-NeoX and BERT."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from autoshard_cli.errors import InputError
 from autoshard_cli.graph.architecture import Architecture, Head, Layer, Mlp, ModuleNames, Norm

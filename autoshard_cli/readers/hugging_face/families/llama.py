@@ -1,6 +1,6 @@
 """Llama and its closest relatives."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from autoshard_cli.graph.architecture import Architecture, Head, Layer, Mixer, Mlp, Rope, Router
 from autoshard_cli.readers.fields import Count

@@ -1,7 +1,8 @@
 """Llama 4's text model: chunked attention between layers without positions, and one expert beside a shared one."""
 
-from dataclasses import replace
 from typing import Literal
+
+from msgspec.structs import replace
 
 from autoshard_cli.graph.architecture import Experts, Mixer, ModuleNames, Rope, Router
 from autoshard_cli.readers.fields import Count

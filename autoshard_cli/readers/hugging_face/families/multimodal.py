@@ -1,8 +1,9 @@
 """Configs that wrap a text model and a vision tower. Each class reads the tower's settings and the wrapper's."""
 
-from dataclasses import replace
 from math import isqrt
 from typing import Any, ClassVar
+
+from msgspec.structs import replace
 
 from autoshard_cli.graph.architecture import Mlp, Norm, VisionTower
 from autoshard_cli.readers.fields import Count

@@ -1,9 +1,9 @@
 """Nemotron, with squared ReLU, and Nemotron-H, whose layers are each one mixer or one MLP."""
 
-from dataclasses import replace
 from math import inf
 from typing import Annotated, Any, Literal
 
+from msgspec.structs import replace
 from pydantic import BeforeValidator, Field
 
 from autoshard_cli.graph.architecture import Experts, Layer, Mamba2, Mlp, ModuleNames, Norm

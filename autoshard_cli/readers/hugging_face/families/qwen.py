@@ -1,6 +1,6 @@
 """Qwen 2 and 3, dense and with experts."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from autoshard_cli.graph.architecture import Experts, Mixer, ModuleNames
 from autoshard_cli.readers.fields import Count

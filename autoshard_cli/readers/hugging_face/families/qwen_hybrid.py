@@ -1,7 +1,8 @@
 """Qwen3-Next and Qwen 3.5: gated DeltaNet, with gated attention in every few layers."""
 
-from dataclasses import replace
 from typing import ClassVar, Literal
+
+from msgspec.structs import replace
 
 from autoshard_cli.graph.architecture import GatedDeltaNet, Layer, Mixer, Norm
 from autoshard_cli.readers.fields import Count

@@ -10,10 +10,11 @@ import re
 import subprocess
 import sys
 from collections.abc import Mapping
-from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import asdict, replace
 
 from autoshard_cli.errors import InputError, Location, Tell, did_you_mean
 from autoshard_cli.graph.model import Graph

@@ -6,10 +6,11 @@ import json
 import os
 import zlib
 from contextlib import suppress
-from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import asdict
 
 from autoshard_cli.readers.hugging_face.tracing.request import PACKAGES, TraceRequest
 

@@ -2,10 +2,10 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
+from msgspec import Struct
 
 from autoshard_cli.readers.hugging_face.tracing.building import EXPORT_IT, text_section
 from autoshard_cli.readers.hugging_face.tracing.request import UntraceableError
@@ -15,8 +15,7 @@ SEQ_STEP = 64
 _LONGEST_SEQ_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len", "context_length")
 
 
-@dataclass(frozen=True)
-class TracedInput:
+class TracedInput(Struct, frozen=True):
     dims: tuple[str | int, ...]  # a name stands for one of the sizes
     is_tokens: bool = False
 

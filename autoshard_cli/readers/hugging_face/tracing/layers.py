@@ -7,11 +7,12 @@ index. So a layer that scales by its depth, or leaves state behind for a later o
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from functools import partial, update_wrapper
 from typing import Any, NoReturn
 
 import torch
+from msgspec import Struct
+from msgspec.structs import replace
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map_only
 
@@ -32,8 +33,7 @@ class _HiddenIndex:
     __eq__ = __ne__ = __bool__ = __hash__ = __str__ = __repr__ = _fail
 
 
-@dataclass(frozen=True)
-class _Template:
+class _Template(Struct, frozen=True):
     path: str
     given: list[Name]  # the layer's arguments and weights
     calls: list[RecordedCall]

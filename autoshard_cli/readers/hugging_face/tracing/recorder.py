@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
+from msgspec import Struct
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -21,15 +21,13 @@ _READS_VALUES = {"aten::item", "aten::_local_scalar_dense", "aten::is_nonzero", 
 _MAKE_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
 
 
-@dataclass(frozen=True)
-class Name:
+class Name(Struct, frozen=True):
     """A tensor of the trace."""
 
     number: int
 
 
-@dataclass(frozen=True)
-class RecordedCall:
+class RecordedCall(Struct, frozen=True, dict=True):
     operator: Any
     args: Any  # with a Name for each tensor
     kwargs: Any
@@ -41,8 +39,7 @@ class RecordedCall:
         return [each for each in tree_leaves((self.args, self.kwargs)) if isinstance(each, Name)]
 
 
-@dataclass(frozen=True)
-class TensorMetadata:
+class TensorMetadata(Struct, frozen=True):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: Any

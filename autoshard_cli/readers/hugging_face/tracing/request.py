@@ -1,8 +1,9 @@
 """What is asked of the tracer, and how it says no."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 PACKAGES = ("torch", "transformers")
 DIMS = ("batch", "seq", "layers", "images", "capacity_percent")
@@ -15,8 +16,7 @@ _IGNORED_KEYS = {
 }  # fmt: skip
 
 
-@dataclass(frozen=True)
-class TraceRequest:
+class TraceRequest(Struct, frozen=True):
     config: dict[str, Any]
     dims: dict[str, int]
     dtype: str

@@ -1,13 +1,12 @@
 """What an ATen converter is told. It is called as `converter(out, *positional, **keyword)`, like the operator."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from autoshard_cli.ops.rule import Shape
 from autoshard_cli.readers.imported.lowering.draft import Draft
 
 
-@dataclass(frozen=True)
-class Out:
+class Out(Struct, frozen=True):
     """The results that the file declares. Whatever a converter returns is checked against them, and cast to them."""
 
     draft: Draft

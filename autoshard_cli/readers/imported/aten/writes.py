@@ -1,8 +1,9 @@
 """In-place operators. A write through a view changes its base, and with it every other view of that base."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from autoshard_cli.errors import InputError
 from autoshard_cli.readers.imported.aten.node import Out
@@ -58,8 +59,7 @@ def _is_row_major(meta: Mapping[str, Any]) -> bool:
     return hints == sorted(hints, reverse=True) and hints[-1:] in ([], [1])
 
 
-@dataclass
-class View:
+class View(Struct):
     base: str
     seen: Value  # the base's value when the view was last taken
     take: Callable[[], Sequence[Value]]

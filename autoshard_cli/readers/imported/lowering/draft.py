@@ -1,11 +1,12 @@
 """A graph under construction. Values are cheap: those that no result needs are dropped when it is assembled."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
 from math import prod
 from typing import Any
+
+from msgspec import Struct, field
 
 from autoshard_cli.errors import InputError
 from autoshard_cli.ops.declared import opaque
@@ -19,15 +20,13 @@ from autoshard_cli.readers.limits import check_shape
 INPUT, PARAMETER, EMPTY, FURTHER_OUTPUT = "<input>", "<parameter>", "<empty>", "<further output>"
 
 
-@dataclass(frozen=True, eq=False)
-class Operation:
+class Operation(Struct, frozen=True, eq=False):
     definition: Definition
     rule: Rule
     attrs: Mapping[str, Any]
 
 
-@dataclass(eq=False, slots=True, repr=False)
-class Value:
+class Value(Struct, eq=False):
     draft: "Draft"
     type: str
     shape: Shape
@@ -44,6 +43,8 @@ class Value:
     array: Any = None  # those elements, once they have been
     products: Mapping["Value", Fraction] = field(default_factory=dict)  # the share it does of the file's products
     unfused: "Value | None" = None  # an equal value, for when fusing would repeat or drop some of a product
+
+    __repr__ = object.__repr__  # its fields lead to every value before it
 
     @property
     def rank(self) -> int:

@@ -1,8 +1,10 @@
 """Convolutions, pools, resizing and the norms of [batch, channels, ...]."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from math import prod
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from autoshard_cli.ops.call import require
 from autoshard_cli.readers.imported.lowering.constants import arange, emit, full, number
@@ -14,8 +16,7 @@ from autoshard_cli.readers.imported.lowering.slices import pad
 from autoshard_cli.readers.imported.lowering.views import along, move, reshape, sparingly, unsqueeze, with_extent
 
 
-@dataclass(frozen=True)
-class Sliding:
+class Sliding(Struct, frozen=True):
     """One entry for each spatial dimension."""
 
     strides: Sequence[int]

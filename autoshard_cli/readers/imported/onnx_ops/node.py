@@ -1,7 +1,8 @@
 """What an ONNX converter is told. It is called as `converter(node, *inputs)`, with None for an omitted input."""
 
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from autoshard_cli.errors import InputError
 from autoshard_cli.readers.imported.lowering.constants import listed
@@ -22,8 +23,7 @@ def dtype_of(code: int) -> str:
     return DTYPES[code]
 
 
-@dataclass(frozen=True)
-class OnnxNode:
+class OnnxNode(Struct, frozen=True):
     draft: Draft
     attrs: dict[str, Any]
     opset: int
