@@ -1,9 +1,10 @@
 """How long an operator takes on one device, forward and backward, as a framework runs it."""
 
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from math import sqrt
 
 import numpy as np
+from msgspec import Struct
 
 from autoshard_cli.cluster.topology import Topology
 from autoshard_cli.cost.habits import Habits
@@ -13,13 +14,37 @@ from autoshard_cli.ops.dtypes import WIDTHS, is_float
 from autoshard_cli.ops.rule import Work
 from autoshard_cli.sharding.candidates import Candidates
 from autoshard_cli.sharding.layout import Floats
+from autoshard_cli.sharding.matrices import while_alive
 from autoshard_cli.sharding.site import Site
 
 ATTENTION_BACKWARD = 2.5  # fused attention recomputes its scores: five products in backward against two in forward
 
 
+class KernelHabits(Struct, frozen=True):
+    """Those of `Habits` that the time of a kernel depends on."""
+
+    attention_speed: float
+    balances_context: bool
+    cast_bytes: float
+    elementwise_passes: float
+    expert_bias_passes: float
+    expert_seconds: float
+    fuses_elementwise: bool
+    gradient_bytes: float
+    host_power: float
+    operator_seconds: float
+    routing_passes: float
+    routing_seconds: float
+
+
+def roofline_of(topology: Topology, habits: Habits, profile: Profile) -> "Roofline":
+    """Frameworks whose kernels are alike share one, and with it the times that it has worked out."""
+    own = KernelHabits(*(getattr(habits, name) for name in KernelHabits.__struct_fields__))
+    return _roofline(topology, own, profile)
+
+
 class Roofline:
-    def __init__(self, topology: Topology, habits: Habits, profile: Profile) -> None:
+    def __init__(self, topology: Topology, habits: KernelHabits, profile: Profile) -> None:
         self.habits = habits
         self.profile = profile
         self.tuning = topology.tuning
@@ -27,8 +52,11 @@ class Roofline:
         self.bandwidth = self.kernels.bandwidth
         self.peak = self.kernels.peak
         self._traffic = cache(self._count_traffic)
+        self.seconds = while_alive(self._seconds)
+        self.launch_seconds = cache(self._launch_seconds)
+        self.matmul_rate = cache(self._matmul_rate)
 
-    def seconds(self, candidates: Candidates) -> tuple[Floats, Floats]:
+    def _seconds(self, candidates: Candidates) -> tuple[Floats, Floats]:
         """Forward and backward, for each candidate."""
         site, rule = candidates.site, candidates.site.rule
         if rule.view:
@@ -49,13 +77,13 @@ class Roofline:
             seconds = (seconds**power + self._host_seconds(candidates) ** power) ** (1 / power)
         return seconds[0], seconds[1]
 
-    def launch_seconds(self, site: Site) -> tuple[float, float]:
+    def _launch_seconds(self, site: Site) -> tuple[float, float]:
         if site.rule.view or self._is_fused(site):
             return 0.0, 0.0
         launch = self.tuning.kernel_seconds + self.habits.routing_seconds * routes(site)
         return launch, launch * min(_operands(site), 2 if site.rule.work else 1)
 
-    def matmul_rate(self, site: Site) -> float:
+    def _matmul_rate(self, site: Site) -> float:
         """FLOPs a second."""
         return self.kernels.rate(_dtype(site))
 
@@ -151,6 +179,9 @@ class Roofline:
         if rule.work:
             return rule.flops * rule.work.density / self.matmul_rate(site)
         return float(self._traffic(site)[0] @ (sizes[-1:] * len(sizes) if rule.lookup else sizes))
+
+
+_roofline = lru_cache(maxsize=4)(Roofline)
 
 
 def _dtype(site: Site) -> str:

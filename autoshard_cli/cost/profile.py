@@ -14,7 +14,7 @@ from autoshard_cli.sharding.site import Site
 _ELEMENTWISE = (Family.ACTIVATION, Family.ARITHMETIC, Family.DROPOUT)
 
 
-class Profile(Struct, frozen=True):
+class Profile(Struct, frozen=True, eq=False):
     kernels: Counter[Site] = field(default_factory=Counter)  # how many of the operators that compute have each site
     chained: frozenset[Site] = frozenset()  # elementwise, and read only by an elementwise operator of the same shape
     layer_flops: float = 0.0  # forward, in the products of an average layer, over the whole batch

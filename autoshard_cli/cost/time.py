@@ -6,7 +6,7 @@ import numpy as np
 
 from autoshard_cli.cluster.topology import Topology
 from autoshard_cli.cost.channels import COMPUTE, Channel, Costs
-from autoshard_cli.cost.compute import ATTENTION_BACKWARD, Roofline
+from autoshard_cli.cost.compute import ATTENTION_BACKWARD, roofline_of
 from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.links import ALL_TO_ALL, GATHER, REDUCE, Links, Price
 from autoshard_cli.cost.model import Edge, Policy, Replicas, forward_bytes, forward_group
@@ -30,7 +30,7 @@ class TimeModel:
         self.habits = habits
         self.policy = policy
         self.links = Links(topology, habits.bucket_bytes)
-        self.roofline = Roofline(topology, habits, profile)
+        self.roofline = roofline_of(topology, habits, profile)
         self._move_terms = while_alive(self._terms)
         self._between_stages = while_alive(lambda matrices: self.links.between_stages(matrices.devices))
 
@@ -144,7 +144,7 @@ class TimeModel:
                     costs[_parameter_channel(*when)] += copied / self.roofline.bandwidth
         for (backward, often), seconds in traffic.items():
             costs[_parameter_channel(backward, often)] += self._exposed(seconds, 2 * forward if backward else forward)
-        if stored.trained:
+        if stored.trained and stored.tied:
             costs[Channel.TIE] = self._between_stages(replicas.family.matrices).seconds("NeighborExchange", gradient)
         return costs
 

@@ -14,8 +14,6 @@ from autoshard_cli.planner.setup import Setup
 from autoshard_cli.planner.spaces import batch_only
 from autoshard_cli.search.agenda import BUDGET
 from autoshard_cli.search.branch import Goal
-from autoshard_cli.search.joint import JointSearch
-from autoshard_cli.search.least_memory import smallest
 from autoshard_cli.search.recipes import RecipeSearch
 from autoshard_cli.search.solution import Solution
 from autoshard_cli.sharding.storage import Storage
@@ -49,6 +47,9 @@ def _by_batch_strategy(
     setup: Setup, schedules: Schedules, stages: int, storage: Storage, tolerance: float
 ) -> Solution | None:
     """The batch is cut as far as it divides, and the other devices repeat the work."""
+    from autoshard_cli.search.joint import JointSearch
+    from autoshard_cli.search.least_memory import smallest
+
     offered = schedules.of(batch_only(setup.request, setup.cost_graph).of, [stages])
     choices = [replace(each, storage=storage, recut=None) for each in offered]
     goal = Goal(setup.request.limit, tolerance)

@@ -53,7 +53,7 @@ class Communication:
         (family,) = problem.candidates(user).families
         return self._equal_replicas(stored, self.solution.storage(variable), family, problem.passes > 1)
 
-    def _moves_to(self, use: Use, source: Holder | None, variable: int) -> list[Fields]:
+    def _moves_to(self, use: Use, source: Holder | None, variable: int) -> list[Step]:
         wanted = self.layout(variable, use.target_port)
         held = self.layout(*source) if source else Layout(wanted.matrix, (REPLICATED,) * len(wanted.matrix))
         return self.fields.moves(use, held, wanted)
@@ -68,14 +68,14 @@ class Communication:
                     self._add_parameter(name, {"op": op.name, "tensor": name, "stage": stage})
                 elif (origin := self.stage_of[self.graph.producers.get(name, (position,))[0]]) != stage:
                     sent = self.fields.send(self.cost_graph.uses[position, slot], self.layout(*source))
-                    self._add(sent | {"op": op.name, "tensor": name, "stage": origin, "stages": [origin, stage]})
-            for fields in self._moves(self.cost_graph.uses[position, slot], source, variable):
-                self._add(fields | {"op": op.name, "tensor": name, "stage": stage, "input": slot})
+                    self._add(sent, {"op": op.name, "tensor": name, "stage": origin, "stages": [origin, stage]})
+            for step in self._moves(self.cost_graph.uses[position, slot], source, variable):
+                self._add(step, {"op": op.name, "tensor": name, "stage": stage, "input": slot})
 
     def _add_outputs(self, position: int, variable: int) -> None:
         op, stage = self.graph.ops[position], self.stage_of[position]
-        for slot, fields in self._forward(variable):
-            self._add(fields | {"op": op.name, "tensor": op.outputs[slot], "stage": stage})
+        for slot, step in self._forward(variable):
+            self._add(step, {"op": op.name, "tensor": op.outputs[slot], "stage": stage})
         for port, name in enumerate(op.outputs, len(op.inputs)):
             if name in self.cost_graph.fan_variables:
                 made, shared = self.layout(variable, port), self.layout(*self.cost_graph.sources[name])
@@ -87,8 +87,8 @@ class Communication:
                     "input": slot,
                     "shared": True,
                 }
-                for fields in self.fields.moves(self.cost_graph.fan_uses[name], made, shared):
-                    self._add(fields | where)
+                for step in self.fields.moves(self.cost_graph.fan_uses[name], made, shared):
+                    self._add(step, where)
 
     def _add_parameter(self, name: str, where: Fields) -> None:
         replicas, stages = self.replicas(name), self.stages_using(name)
@@ -96,19 +96,18 @@ class Communication:
         first_use = self.graph.consumers[name][0][0]
         if len(stages) > 1 and replicas.stored.trained and where["stage"] == self.stage_of[first_use]:
             # The stages add up their gradients before any of them updates its shard and publishes it.
-            found = [self.fields.tie(replicas) | {"stages": stages}, *found]
-        for fields in found:
-            tied = fields["role"] == "mirror" and len(stages) > 1
-            self._add(fields | where | {"fusion": self.graph.parameters[name].fusion, "parameter_micro": tied})
+            found = [self.fields.tie(replicas).model_copy(update={"stages": stages}), *found]
+        for step in found:
+            tied = step.role == "mirror" and len(stages) > 1
+            self._add(step, where | {"fusion": self.graph.parameters[name].fusion, "parameter_micro": tied})
 
-    def _add(self, fields: Fields) -> None:
-        if fields["kind"] not in LOCAL_KINDS:
-            stages = tuple(fields.get("stages") or [fields["stage"]])
-            fields["group"] = self._group(tuple(fields["device_matrix"]), tuple(fields.get("axes", ())), stages)
-            fields["reuse"] = not fields.get("fusion")
-        self.steps.append(step := Step.model_validate(fields))
-        if step.reuse:  # validation would copy the list for each step
-            step.rank_list = self.groups[fields["group"]]
+    def _add(self, step: Step, where: Fields) -> None:
+        if step.kind not in LOCAL_KINDS:
+            stages = tuple(where.get("stages") or step.stages or [where["stage"]])
+            group = self._group(tuple(step.device_matrix), tuple(step.axes), stages)
+            reuse = not where.get("fusion")
+            where = where | {"group": group, "reuse": reuse, "rank_list": self.groups[group] if reuse else None}
+        self.steps.append(step.model_copy(update=where))
 
     def _name_group(self, matrix: Matrix, axes: tuple[int, ...], stages: tuple[int, ...]) -> str:
         place = self.request.options.rank % self.devices

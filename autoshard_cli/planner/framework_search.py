@@ -1,16 +1,17 @@
 """The best plan that one framework can run."""
 
-from functools import cached_property
+from functools import cache, cached_property
+from typing import TYPE_CHECKING
 
 from autoshard_cli.errors import InputError
 from autoshard_cli.plan.schema import NO_PIPELINE, Configuration, Plan
 from autoshard_cli.planner.assemble import Proof, assemble
 from autoshard_cli.planner.baselines import baseline_rows, describe
 from autoshard_cli.planner.configuration import asked_configuration, configuration_of
-from autoshard_cli.planner.layout_search import LayoutSearch, Result
 from autoshard_cli.planner.overflow import no_plan_fits
 from autoshard_cli.planner.recipes import AdmittedRecipes, Recipes
 from autoshard_cli.planner.request import Request
+from autoshard_cli.planner.result import Result
 from autoshard_cli.planner.schedules import Schedules
 from autoshard_cli.planner.setup import Setup
 from autoshard_cli.planner.spaces import Spaces, batch_only, beside_pins, by_heuristic, choose_spaces
@@ -18,6 +19,9 @@ from autoshard_cli.planner.tolerance import Tolerance
 from autoshard_cli.search.agenda import Progress
 from autoshard_cli.search.recipes import RecipeSearch
 from autoshard_cli.search.solution import Solution
+
+if TYPE_CHECKING:
+    from autoshard_cli.planner.layout_search import LayoutSearch
 
 _NEARLY = 1.01
 
@@ -39,8 +43,9 @@ class FrameworkSearch:
         self.spaces = self._choose_spaces()
         is_large = self.setup.cost_graph.tied or not self.spaces.exact
         self._tolerance = Tolerance.of_large_problem(request.devices) if is_large else Tolerance()
-        self._admitted = AdmittedRecipes(self.recipes, self.schedules, must_run=self._promised)
-        self._layouts = LayoutSearch(self.setup, self.schedules, self.spaces, self._admitted, self._tolerance, progress)
+        self._progress = progress
+        admitted = AdmittedRecipes(self.recipes, self.schedules, must_run=self._promised)
+        self._recipe_search = cache(lambda: RecipeSearch(self.setup.searched_recipes, admitted, request.limit))
 
     @cached_property
     def result(self) -> Result:
@@ -55,7 +60,7 @@ class FrameworkSearch:
         return not self._fastest_recipe if self.request.by_recipe else self._layouts.lacks_a_plan()
 
     def may_fit_in(self, memory: int) -> bool:
-        return not self.request.by_recipe or self._recipe_search.smallest(memory) is not None
+        return not self.request.by_recipe or self._recipe_search().smallest(memory) is not None
 
     @cached_property
     def configuration(self) -> Configuration:
@@ -75,7 +80,7 @@ class FrameworkSearch:
         return plan
 
     def _over_recipes(self) -> Result:
-        search = self._recipe_search
+        search = self._recipe_search()
         if not (fastest := self._fastest_recipe):
             least = search.smallest()
             raise no_plan_fits(self.request, least) if least else self._refusal()
@@ -85,11 +90,15 @@ class FrameworkSearch:
 
     @cached_property
     def _fastest_recipe(self) -> Solution | None:
-        return self._recipe_search.fastest()
+        return self._recipe_search().fastest()
 
     @cached_property
-    def _recipe_search(self) -> RecipeSearch:
-        return RecipeSearch(self.setup.searched_recipes, self._admitted, self.request.limit)
+    def _layouts(self) -> "LayoutSearch":
+        from autoshard_cli.planner.layout_search import LayoutSearch  # a search over recipes starts without it
+
+        return LayoutSearch(
+            self.setup, self.schedules, self.spaces, self._recipe_search, self._tolerance, self._progress
+        )
 
     def _refusal(self) -> InputError:
         """Why the options leave nothing to search."""

@@ -1,17 +1,17 @@
 """The search in which each operator has its own cuts, and in which recipes and baselines compete."""
 
+from collections.abc import Callable
 from functools import cached_property
 from math import inf
 from typing import NamedTuple
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from autoshard_cli.cost.channels import Channel
 from autoshard_cli.errors import InputError
 from autoshard_cli.planner.baselines import data_parallel
 from autoshard_cli.planner.overflow import no_plan_fits
-from autoshard_cli.planner.recipes import AdmittedRecipes
+from autoshard_cli.planner.result import Result
 from autoshard_cli.planner.schedules import Schedules
 from autoshard_cli.planner.setup import Setup
 from autoshard_cli.planner.spaces import Spaces, is_quickly_solved
@@ -24,13 +24,6 @@ from autoshard_cli.search.recipes import RecipeSearch
 from autoshard_cli.search.solution import Solution
 from autoshard_cli.search.sparing import with_memory_to_spare
 from autoshard_cli.search.tasks import ScheduleChoice
-
-
-class Result(Struct, frozen=True):
-    best: Solution
-    bound: float
-    recipe: Solution | None  # the best recipe, where recipes were searched
-    baselines: dict[str, Solution] | None = None
 
 
 class _FirstRun(NamedTuple):
@@ -47,12 +40,12 @@ class LayoutSearch:
         setup: Setup,
         schedules: Schedules,
         spaces: Spaces,
-        recipes: AdmittedRecipes,
+        recipe_search: Callable[[], RecipeSearch],
         tolerance: Tolerance,
         progress: Progress | None,
     ) -> None:
         self.request, self.setup, self.schedules, self.spaces = setup.request, setup, schedules, spaces
-        self._recipes, self._tolerance, self._progress = recipes, tolerance, progress
+        self._recipe_search, self._tolerance, self._progress = recipe_search, tolerance, progress
 
     def lacks_a_plan(self) -> bool:
         return bool(self.choices) and self._first_run.bound == inf
@@ -94,7 +87,7 @@ class LayoutSearch:
             bound = min(self._bound_for_heuristics(), _seconds(best))  # a heuristic has placements of its own
         # An odd mesh must earn its place: a recipe wins wherever that keeps the gap within the slack.
         if recipe and (
-            simplest := self._recipe_search.simplest(max(_seconds(best), bound * (1 + self._tolerance.slack)))
+            simplest := self._recipe_search().simplest(max(_seconds(best), bound * (1 + self._tolerance.slack)))
         ):
             best = recipe = simplest
         elif not self._tolerance.is_exact and options.search == "dp" and options.cost_model == "time":
@@ -103,11 +96,7 @@ class LayoutSearch:
 
     @cached_property
     def _fastest_recipe(self) -> Solution | None:
-        return self._recipe_search.fastest() if self._recipes_compete else None
-
-    @cached_property
-    def _recipe_search(self) -> RecipeSearch:
-        return RecipeSearch(self.setup.searched_recipes, self._recipes, self.request.limit)
+        return self._recipe_search().fastest() if self._recipes_compete else None
 
     def _bound_for_heuristics(self) -> float:
         """The exact search's, on graphs so small that it costs next to nothing."""
@@ -124,7 +113,7 @@ class LayoutSearch:
         request, setup = self.request, Setup(self.request)
         schedules = Schedules(request, setup.timed)
         choices = schedules.of(self.spaces.of, schedules.stage_counts)
-        recipe = self._recipe_search.smallest() if self._recipes_compete else None
+        recipe = self._recipe_search().smallest() if self._recipes_compete else None
         least = smallest(
             setup.searched, choices, BUDGET if self._tolerance.is_exact else BUDGET // 3, recipe, enough=request.limit
         )

@@ -1,15 +1,17 @@
-"""The operators and parameters of a plan."""
+"""The operators and parameters of a plan. Like records are copies of one, which is quicker than validating each."""
 
 from collections.abc import Sequence
 from functools import cache, cached_property
 from math import ceil, prod
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from autoshard_cli.cluster.groups import axes_of, members
 from autoshard_cli.cost.channels import BACKWARD_KERNELS, FORWARD_KERNELS, STATIC, Channel
 from autoshard_cli.cost.model import Replicas
+from autoshard_cli.graph.builder import DimNames
 from autoshard_cli.ops.rule import Rule, Shape
 from autoshard_cli.plan.schema import Map, PlannedOp, PlannedParameter, SharedLayout, TensorUse
 from autoshard_cli.planner.comm import Communication
@@ -20,7 +22,7 @@ from autoshard_cli.sharding.placement import REPEAT, Finish, Placement
 _UNCUT = -1  # as MindSpore's tensor maps write it
 
 
-class _Port(NamedTuple):
+class _Port(Struct, frozen=True, cache_hash=True):
     """The fields of a `TensorUse` that a placement decides."""
 
     shape: Shape
@@ -40,6 +42,7 @@ class Listing:
         self._described = cache(_describe)
         self._placed = cache(self._described_at)
         self._stored = cache(self._stored_as)
+        self._unnamed_use = cache(_unnamed_use)
         self._use = cache(self._tensor_use)  # most operators read a tensor as it was written
 
     def divisor(self, position: int, slot: int) -> int:
@@ -59,31 +62,37 @@ class Listing:
             for copy, positions in enumerate(run.copies)
             for place, at in enumerate(positions)
         }
-        found = []
+        found, alike = [], dict[object, PlannedOp]()
         for at, op in enumerate(graph.ops):
             variable = self.cost_graph.operator_variables.get(at)
             fields, ports = self._placed(op.rule, variable)
             uses = list(map(self._use, op.inputs + op.outputs, ports))
-            recomputed = segments[at] >= 0 and variable is not None
             own = {
                 "name": op.name,
-                "type": op.type,
                 "stage": self.comm.stage_of[at],
-                "candidates": 1 if variable is None else self._domains[variable],
                 "inputs": uses[: len(op.inputs)],
                 "outputs": uses[len(op.inputs) :],
-                "loss_divisor": self.divisor(at, op.outputs.index(objective) if objective in op.outputs else 0),
                 "shared": [] if variable is None else self._shared(at, variable),
                 "chunk": chunks[at],
                 "layer": layers.get(at),
-                "pinned": op.strategy is not None,
-                "constant": variable is None,
-                "recomputed": recomputed,
-                "forward_seconds": forward[at],
-                "backward_seconds": backward[at],
-                "saved_bytes": 0 if recomputed else round(saved[at]),
             }
-            found.append(PlannedOp.model_validate(fields | own))
+            recomputed = segments[at] >= 0 and variable is not None
+            slot = op.outputs.index(objective) if objective in op.outputs else 0
+            key = op.rule, op.type, variable, slot, recomputed, forward[at], backward[at], saved[at]
+            if key not in alike:
+                common = {
+                    "type": op.type,
+                    "candidates": 1 if variable is None else self._domains[variable],
+                    "loss_divisor": self.divisor(at, slot),
+                    "pinned": op.strategy is not None,
+                    "constant": variable is None,
+                    "recomputed": recomputed,
+                    "forward_seconds": forward[at],
+                    "backward_seconds": backward[at],
+                    "saved_bytes": 0 if recomputed else round(saved[at]),
+                }
+                alike[key] = PlannedOp.model_validate(fields | common | own)
+            found.append(alike[key].model_copy(update=own))
         return found
 
     def inputs(self) -> list[SharedLayout]:
@@ -94,8 +103,7 @@ class Listing:
 
     def _tensor_use(self, name: str, port: _Port) -> TensorUse:
         tensor = self.graph.tensors[name]
-        own = {"tensor": name, "dtype": tensor.dtype, "dim_names": tensor.dim_names}
-        return TensorUse.model_validate(own | port._asdict())
+        return self._unnamed_use(tensor.dtype, tensor.dim_names, port).model_copy(update={"tensor": name})
 
     def _described_at(self, rule: Rule, variable: int | None) -> tuple[Fields, list[_Port]]:
         return self._described(rule, self._whole if variable is None else self.solution.placement(variable))
@@ -170,6 +178,10 @@ def _describe(rule: Rule, placement: Placement) -> tuple[Fields, list[_Port]]:
         "keeps_own_result": placement.keeps_own_result(rule),
     }
     return fields, ports
+
+
+def _unnamed_use(dtype: str, dim_names: DimNames, port: _Port) -> TensorUse:
+    return TensorUse.model_validate(asdict(port) | {"tensor": "", "dtype": dtype, "dim_names": dim_names})
 
 
 def _sliced(shape: Shape, layout: Layout) -> Fields:

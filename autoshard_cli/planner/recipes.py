@@ -83,14 +83,13 @@ class Recipes:
         devices, structure, found = self.request.devices // stages, self.structure, []
         for cp in divisors(gcd(devices, self._sequence)):
             for tp in divisors(gcd(devices // cp, self._widest_tp)):
-                degrees = Degrees(devices // cp // tp, tp, stages, cp)
-                if structure.batch.size % degrees.dp:
+                if structure.batch.size % (dp := devices // cp // tp):
                     continue
-                for context in self.contexts(degrees):
+                for context in self.contexts(Degrees(dp, tp, stages, cp)):
                     if not structure.mixers or structure.sequence.extent % (tp * cp) == 0:
-                        found.append(degrees._replace(context=context))
+                        found.append(Degrees(dp, tp, stages, cp, context=context))
                     if tp > 1:
-                        found.append(degrees._replace(context=context, sp=0))
+                        found.append(Degrees(dp, tp, stages, cp, sp=0, context=context))
         return found
 
 
@@ -103,7 +102,7 @@ class AdmittedRecipes:
         self._recipes, self._schedules, self._must_run = recipes, schedules, must_run
         self.table = cache(self._table)
         self.admits = cache(self._admits)
-        self._replicas = cache(self._suited_replicas)
+        self.replicas = cache(self._suited_replicas)
         self._dense = cache(self._outside_experts)
         self.most_passes = cache(schedules.most_passes)
         self.most_interleave = schedules.most_interleave
@@ -112,14 +111,13 @@ class AdmittedRecipes:
 
     def schedules(self) -> Iterator[tuple[int, int]]:
         for stages in self._stage_counts():
-            yield from ((stages, passes) for passes in self._schedules.passes if self._replicas(stages, passes))
+            yield from ((stages, passes) for passes in self._schedules.passes if self.replicas(stages, passes))
 
     def expert_grids(self, stages: int) -> Sequence[Degrees]:
         return self._without_lacked(self._recipes.expert_grids(stages))
 
-    def recipes(self, stages: int, passes: int, sp: int, tp: int) -> list[Degrees]:
-        replicas = self._replicas(stages, passes)
-        found = [each for each in self._dense(stages) if each.dp in replicas]
+    def recipes(self, stages: int, sp: int, tp: int) -> Sequence[Degrees]:
+        found = self._dense(stages)
         if not self._recipes.structure.experts.factors:
             return found
         return [each for each in found if each.sp == sp and (sp or each.tp == tp)]

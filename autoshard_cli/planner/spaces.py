@@ -12,8 +12,6 @@ from autoshard_cli.factoring import divisors
 from autoshard_cli.planner.request import Request
 from autoshard_cli.search.context import SearchContext
 from autoshard_cli.search.cost_graph import CostGraph
-from autoshard_cli.search.propagation import propagate
-from autoshard_cli.search.recursive import Recursion
 from autoshard_cli.search.solution import Chosen
 from autoshard_cli.sharding.candidates import cuttable
 from autoshard_cli.sharding.fixed_order import BatchStrategy, FixedOrder
@@ -117,6 +115,9 @@ def beside_pins(spaces: Spaces, request: Request, context: SearchContext) -> Spa
 
 
 def by_heuristic(request: Request, context: SearchContext) -> Spaces:
+    from autoshard_cli.search.propagation import propagate
+    from autoshard_cli.search.recursive import Recursion
+
     @cache
     def chosen(devices: int) -> list[Chosen]:
         space = request.framework.fixed_order(request.workload, devices)

@@ -1,4 +1,4 @@
-"""What a step is, whichever operator it belongs to. Operators placed alike share these."""
+"""What a step is, whichever operator it belongs to. Operators placed alike have copies of these."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -9,6 +9,7 @@ import numpy as np
 
 from autoshard_cli.cost.model import Replicas, forward_bytes, forward_group
 from autoshard_cli.cost.time import TimeModel
+from autoshard_cli.plan.schema import Step
 from autoshard_cli.planner.request import Request
 from autoshard_cli.sharding.candidates import Candidates
 from autoshard_cli.sharding.collectives import forward_steps, shard_replicas
@@ -29,34 +30,37 @@ class StepFields:
         self.moves = cache(self._moves)
         self.forward = cache(self._forward)
         self.storage = cache(self._storage)
+        self.send = cache(self._send)
 
-    def send(self, use: Use, held: Layout) -> Fields:
+    def _send(self, use: Use, held: Layout) -> Step:
         pieces = prod(size for size, role in zip(held.matrix, held.roles, strict=True) if role >= 0)
         size = use.target.port_bytes(self.passes)[use.target_port] // pieces
         seconds = self._between_stages(size) * (1 + use.target.gradients[use.target_port])
-        return {"role": "pipeline", "kind": "Send", "bytes": size, "seconds": seconds, "device_matrix": held.matrix}
+        return _unplaced(
+            {"role": "pipeline", "kind": "Send", "bytes": size, "seconds": seconds, "device_matrix": held.matrix}
+        )
 
-    def tie(self, replicas: Replicas) -> Fields:
+    def tie(self, replicas: Replicas) -> Step:
         """The sum of a parameter's gradients over the stages that hold it."""
         size = ceil(replicas.elements[0] * self.time_model.sync_width(replicas.width))
         collective = {"role": "mirror", "kind": "AllReduce", "reduce": "sum", "device_matrix": [self.devices]}
-        return (
+        return _unplaced(
             collective
             | self._mirroring(replicas)
             | {"bytes": size, "seconds": self._between_stages(size), "mean": False}
         )
 
-    def _moves(self, use: Use, held: Layout, wanted: Layout) -> list[Fields]:
+    def _moves(self, use: Use, held: Layout, wanted: Layout) -> list[Step]:
         found, whole = [], use.target.port_bytes(self.passes)[use.target_port]
         for move in steps(held, wanted, self.request.policy.all_to_all) if held != wanted else ():
             again = move.kind == "AllGather" and use.saves and self.request.habits.regathers_activations
             times = 1 + use.target.gradients[use.target_port] + again
             fields = self._step("redistribution", move.kind, move.matrix, move.axes, whole / move.pieces, times)
             pairs = {"concat": _from_right(move.matrix, move.concat), "split": _from_right(move.matrix, move.split)}
-            found.append(fields | pairs | {"gather_again": again})
+            found.append(_unplaced(fields | pairs | {"gather_again": again}))
         return found
 
-    def _forward(self, only: Candidates) -> list[tuple[int, Fields]]:
+    def _forward(self, only: Candidates) -> list[tuple[int, Step]]:
         """Each with the output that it belongs to."""
         site, (family,), placement, found = only.site, only.families, only.placement(0), []
         for step in forward_steps(site, family.finish):
@@ -65,10 +69,10 @@ class StepFields:
                 fields = self._step("forward", step.kind, placement.matrix, mask, size, 1 + step.backward)
                 if step.kind == "ReduceScatter":
                     fields["split"] = [(axis, 0) for axis in fields["axes"]]
-                found.append((step.output, fields | {"reduce": step.reduce, "exchange": step.exchange}))
+                found.append((step.output, _unplaced(fields | {"reduce": step.reduce, "exchange": step.exchange})))
         return found
 
-    def _storage(self, replicas: Replicas) -> list[Fields]:
+    def _storage(self, replicas: Replicas) -> list[Step]:
         stored, storage, placement = replicas.stored, replicas.storage, replicas.family.placement(0)
         cutting = [factor for dim in stored.site.ports[stored.port] for factor in dim]
         copies = _mask(placement, [factor for factor in placement.factors if factor not in cutting])
@@ -98,7 +102,7 @@ class StepFields:
             mirror = self._step("mirror", "AllReduce", matrix, mirrors, size, 1, share) | mirroring
             # A shard is summed across its groups before any device updates it and publishes the weight.
             found.insert(len(found) if storage.shards_weights else 1, mirror)
-        return found
+        return list(map(_unplaced, found))
 
     @property
     def _form(self) -> str:
@@ -133,6 +137,10 @@ class StepFields:
         seconds = self.time_model.links.price(matrix, np.array([mask])).seconds(kind, size, share)[0]
         reduce = "sum" if kind in ("AllReduce", "ReduceScatter") else None
         return fields | {"reduce": reduce, "bytes": ceil(size), "seconds": times * float(seconds)}
+
+
+def _unplaced(fields: Fields) -> Step:
+    return Step.model_validate(fields | {"op": "", "tensor": ""})
 
 
 def _when(event: Event) -> str:

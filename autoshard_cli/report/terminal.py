@@ -2,13 +2,15 @@
 
 import io
 import re
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, zip_longest
 
 from rich import box
 from rich import table as rich_table
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.segment import Segment, Segments
 from rich.text import Text
 
 from autoshard_cli.report.document import (
@@ -104,16 +106,30 @@ class _Screen:
 
     def table(self, shown: Shown) -> list[str]:
         widths = _widths(shown, self.room(shown))
-        drawn = rich_table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, _GAP - 1, 0, 0))
-        drawn.border_style = "dim"
-        for heading, width, right in zip(shown.headings, widths, shown.right, strict=True):
-            drawn.add_column(Text(visible(heading)), width=width, justify="right" if right else "left", overflow="fold")
-        rows = [list(map(self.text, row, widths)) for row in _under_scopes(shown.rows)]
-        # Rich's time goes by the cell, so neighbouring rows that need no wrapping share one.
-        for fit, run in groupby(rows, lambda row: all(map(lambda text, most: text.cell_len <= most, row, widths))):
-            for row in [list(map(Text("\n", no_wrap=True).join, zip(*run, strict=True)))] if fit else run:
-                drawn.add_row(*row)
+        drawn = rich_table.Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0, border_style="dim")
+        for at, (heading, width, right) in enumerate(zip(shown.headings, widths, shown.right, strict=True), 1):
+            # The box makes one space of each gap, and the column before it the rest.
+            margin = _GAP - 1 if at < len(widths) else 0
+            title = Padding(Text(visible(heading)), (0, margin, 0, 0))
+            drawn.add_column(title, width=width + margin, justify="right" if right else "left", overflow="fold")
+        drawn.add_row(*self.columns(_under_scopes(shown.rows), widths, shown.right))
         return self.draw(drawn) + (self.block(Toned(shown.remark, "faint")) if shown.remark else [])
+
+    def columns(self, rows: Iterable[Sequence[Cell]], widths: Sequence[int], right: Sequence[bool]) -> list[Segments]:
+        """Rich's time goes by the cell, so each whole column is one."""
+        columns: list[list[Segment]] = [[] for _ in widths]
+        for row in rows:
+            cells = list(map(self.lines, row, widths, right))
+            for line in zip_longest(*cells, fillvalue=()):
+                for column, segments in zip(columns, line, strict=True):
+                    column += *segments, Segment.line()
+        return list(map(Segments, columns))
+
+    def lines(self, cell: Cell, width: int, right: bool) -> list[list[Segment]]:
+        if isinstance(cell, str) and (spare := width - cell_len(text := visible(cell))) >= 0:
+            return [[Segment(" " * spare * right + text)]]
+        options = self.console.options.update(width=width, justify="right" if right else "left", overflow="fold")
+        return self.console.render_lines(self.text(cell, width), options, pad=False)
 
     def room(self, shown: Shown) -> int:
         return self.width - _GAP * (len(shown.headings) - 1)

@@ -90,12 +90,12 @@ class SearchContext:
     @cached_property
     def operator_seconds(self) -> Floats:
         """What each operator takes on one device, for balancing stages."""
-        return self.by_operator(self.on_one_device[:, PASS].sum(1))
+        return self.by_operator(self._without_uses[:, PASS].sum(1))
 
     @cached_property
     def operator_bytes(self) -> Floats:
         """The same for the state of its parameters."""
-        return self.by_operator(self.on_one_device[:, STATIC].sum(1))
+        return self.by_operator(self._without_uses[:, STATIC].sum(1))
 
     def by_operator(self, figures: Floats) -> Floats:
         """From a figure for each term."""
@@ -111,10 +111,19 @@ class SearchContext:
     @cached_property
     def on_one_device(self) -> Floats:
         """[term, channel], in one pass over the whole batch."""
-        plainest = {variable: offered[:1] for variable, offered in self.storages.items()}
-        values = self.alone(Mesh.of(), 1, plainest).values([0] * len(self.cost_graph.variables))
+        values = self._one_device.values([0] * len(self.cost_graph.variables))
         values[:, [Channel.BARRED, Channel.TIE]] = 0
         return values
+
+    @cached_property
+    def _without_uses(self) -> Floats:
+        """The same for operators and parameters alone, which have all of its time and state."""
+        is_counted = np.array([not isinstance(term.subject, Use) for term in self.cost_graph.terms])
+        return self._one_device.values([0] * len(self.cost_graph.variables), is_counted)
+
+    @cached_property
+    def _one_device(self) -> Problem:
+        return self.alone(Mesh.of(), 1, {variable: offered[:1] for variable, offered in self.storages.items()})
 
     def evaluator(self, partition: Partition, amount: Amount) -> StepEvaluator:
         return _evaluator(self.cost_graph, partition, amount)

@@ -1,6 +1,6 @@
 """Recipes with their microbatches and storage, thousands at a time, while some of their choices are still open."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from enum import Flag, auto
 from typing import NamedTuple, Protocol, get_args
 
@@ -41,8 +41,11 @@ class RecipeSpace(Protocol):
     def expert_grids(self, stages: int) -> Sequence[Degrees]:
         """For each `ep`, `etp` and `sp`, the recipe with the least `tp` and no `cp`."""
 
-    def recipes(self, stages: int, passes: int, sp: int, tp: int) -> Sequence[Degrees]:
+    def recipes(self, stages: int, sp: int, tp: int) -> Sequence[Degrees]:
         """Outside the experts: those that go with a grid of that `sp` and `tp`."""
+
+    def replicas(self, stages: int, passes: int) -> Set[int]:
+        """The values of `dp` that go with so many microbatches."""
 
     def most_passes(self, replicas: int, stages: int) -> int: ...
 

@@ -45,6 +45,13 @@ class Bounds(NamedTuple):
     memory: Floats
 
 
+class TimeWeights(NamedTuple):
+    """[row, entry of a line]"""
+
+    each_pass: Floats
+    once: Floats
+
+
 def figures_of(values: Floats) -> Floats:
     """From [term, channel]."""
     figures: Floats = values[..., 1:] @ _SUMMING
@@ -140,28 +147,31 @@ class PipelineTable:
             start += len(each)
         return lines
 
-    def weights(self, line: Floats, passes: int) -> Bounds:
-        """For the rows that suit `passes`: times the start of any line they bound time, and times its end memory.
+    def time_weights(self, line: Floats) -> TimeWeights:
+        """Times the start of any line they bound time. They are exact where the slowest stages are this line's."""
+        each, once = line[: len(self._running)], line[len(self._running) :][: len(self._every)]
+        slowest, last = self._at_most(each, self._running), self._at_most(once, self._every)
+        in_all_stages = self._running.reshape(len(self._running), self.stages, -1).sum(1).T
+        bubble = (in_all_stages - slowest) / self.interleaves[:, None]
+        return TimeWeights(np.hstack([self._stalls[:, None] * slowest, np.zeros_like(last)]), np.hstack([bubble, last]))
 
-        They fix the slowest and the fullest stage as those under this `line`, so they are exact for lines like it.
-        """
-        barred, holding = self._under(passes)
-        rows, count = np.flatnonzero(barred == 0), len(self.rows)
-        ends = np.cumsum([len(self._running), len(self._every)])
+    def memory_weights(self, line: Floats, in_flight: int) -> Floats:
+        """The same for the end of a line, memory, and the fullest stages."""
+        holding = self._holding(in_flight)
+        return self._at_most(line[-len(holding) :], holding)
 
-        def most(part: Floats, counts: Floats) -> Floats:
-            stages: Ints = self._by_stage(part @ counts).argmax(0)[rows]
-            return counts.take(stages * count + rows, 1).T
+    def suited(self, passes: int) -> Ints:
+        """The rows that can run so many microbatches."""
+        return np.flatnonzero(self._under(passes)[0] == 0)
 
-        slowest, last, fullest = map(most, np.split(line, ends), (self._running, self._every, holding))
-        bubble = 1 / self.interleaves[rows, None]
-        in_passes = (passes * self._stalls[rows, None] - bubble) * slowest + bubble * self._in_all_stages[rows]
-        return Bounds(np.hstack([in_passes, last]), fullest)
+    def in_flight(self, passes: int) -> int:
+        """As many microbatches as fill the stages."""
+        return self._partitions[0].schedule(passes).when_full().microbatches
 
-    @cached_property
-    def _in_all_stages(self) -> Floats:
-        found: Floats = self._running.reshape(len(self._running), self.stages, -1).sum(1).T
-        return found
+    def _at_most(self, figures: Floats, counts: Floats) -> Floats:
+        """[row, count], on the stage on which the counts of these figures add up to the most."""
+        stages: Ints = self._by_stage(figures @ counts).argmax(0)
+        return counts.T.take(stages * len(self.rows) + np.arange(len(self.rows)), 0)
 
     @cached_property
     def frugal(self) -> Ints:
@@ -217,9 +227,8 @@ class PipelineTable:
         return lines.reshape(self.stages, -1)
 
     def _under_schedule(self, passes: int) -> tuple[Floats, Floats]:
-        suits = [each.schedule(passes).is_valid for each in self._partitions]
-        barred = np.where(suits, 0.0, np.inf).take(self._partition_of)
-        return barred, self._holding(self._partitions[0].schedule(passes).when_full().microbatches)
+        interleaves = Schedule(self.stages, interleave=2, microbatches=passes).is_valid
+        return np.where(interleaves | (self.interleaves == 1), 0.0, np.inf), self._holding(self.in_flight(passes))
 
     def _holding_of(self, passes: int) -> Floats:
         """How often each sort of block has its parameters, tensors and checkpoint held, and each send its buffers."""

@@ -12,12 +12,12 @@ from autoshard_cli.cost.channels import Channel, Costs
 from autoshard_cli.cost.model import Replicas
 from autoshard_cli.search.context import SearchContext, perfect_shares
 from autoshard_cli.search.cost_graph import CostGraph, Term
-from autoshard_cli.search.drafts import CONTEXTS, Decided, Drafts, degrees_of
+from autoshard_cli.search.drafts import CONTEXTS, Decided, Drafts
 from autoshard_cli.search.pipeline_table import FIGURES, PipelineTable, add_figures, checkpoints
+from autoshard_cli.search.placed_recipes import placed
 from autoshard_cli.sharding.layout import Floats, Ints
-from autoshard_cli.sharding.matrices import distinct_rows
+from autoshard_cli.sharding.matrices import distinct_rows, row_bytes
 from autoshard_cli.sharding.mesh import shares_out
-from autoshard_cli.sharding.recipe import RecipeLayouts, layout_of
 from autoshard_cli.sharding.site import Site, Stored, Use
 from autoshard_cli.sharding.storage import Storage
 
@@ -34,6 +34,12 @@ class Batch:
         add_figures(self.figures, kind, costs)
         if Channel.BARRED in costs:
             self.is_barred |= np.asarray(costs[Channel.BARRED]) > 0
+
+    def take(self, keys: Ints) -> "Batch":
+        some = Batch(self._kinds, len(keys))
+        some.is_barred = self.is_barred.take(keys)
+        some.figures.update((figure, each.take(keys, 1)) for figure, each in self.figures.items())
+        return some
 
     def joined(self, other: "Batch") -> "Batch":
         if not len(self.is_barred):
@@ -61,8 +67,8 @@ class Part:
     def columns(self, *keys: Ints) -> Ints:
         first, sort = distinct_rows(*keys)
         distinct, columns = np.stack([field.take(first) for field in keys], axis=1), self._columns
-        known, names = len(columns), distinct.view(f"V{distinct[0].nbytes}").ravel().tolist()
-        found = np.array([columns.setdefault(name, len(columns)) for name in names], np.int64)
+        known = len(columns)
+        found = np.array([columns.setdefault(name, len(columns)) for name in row_bytes(distinct)], np.int64)
         if len(columns) > known:
             self.known = self.known.joined(self._cost(self.kinds.tolist(), distinct[found >= known].T))
         return found.take(sort)
@@ -194,46 +200,36 @@ class RecipeBounds:
         return batch
 
     def _cost_activations(self, kinds: Sequence[int], keys: Ints) -> Batch:
-        layouts, batch = self._layouts(keys), Batch(len(kinds), keys.shape[1])
+        layouts, rows = placed(self.context.cost_graph, tuple(kinds), keys)
+        batch = Batch(len(kinds), layouts.count)
         for place, kind in enumerate(kinds):
             subject, scope = self._kinds.terms[kind]
             assert not isinstance(subject, Stored)
             ends = (layouts.candidates(self.context.cost_graph.site(variable)) for variable in scope)
             batch.add(place, self.context.tabulator.in_pairs(subject, *ends))
-        return batch
+        return batch.take(rows)
 
     def _cost_parameters(self, kinds: Sequence[int], keys: Ints) -> Batch:
         batch, (passes, storages, groups) = Batch(len(kinds), keys.shape[1]), keys[8:]
+        layouts, layout_rows = placed(self.context.cost_graph, tuple(kinds), keys[:9])
         # Shards of rows travel at other times in a step of one microbatch.
         by_rows = np.array([storage.by_rows for storage in self.storages]).take(storages)
         first, sort = distinct_rows(storages, by_rows * (passes > 1))
         for number, storage_number in enumerate(storages[first].tolist()):
             rows = np.flatnonzero(sort == number)
-            layouts, stored_as = self._layouts(keys[:, rows]), self.context.stored_as(self.storages[storage_number])
+            users, stored_as = layouts.among(layout_rows[rows]), self.context.stored_as(self.storages[storage_number])
             accumulates, own_groups = passes[rows] > 1, groups[rows] if groups[rows].any() else None
             some = Batch(len(kinds), len(rows))
             for place, kind in enumerate(kinds):
                 stored, (variable, _) = self._kinds.terms[kind]
                 assert isinstance(stored, Stored)
-                user, (storage,) = layouts.candidates(stored.site), stored_as[variable]
+                user, (storage,) = users(stored.site), stored_as[variable]
                 replicas = Replicas(stored, storage, user.families[0], accumulates, own_groups)
                 some.add(place, self.context.tabulator.in_pairs(replicas, user))
             batch.is_barred[rows] = some.is_barred
             for figure, each in some.figures.items():
                 batch.figures[figure][:, rows] = each
         return batch
-
-    def _layouts(self, keys: Ints) -> RecipeLayouts:
-        return _layouts(keys[:9].tobytes(), self.context.analysis.structure.head_groups)
-
-
-@lru_cache(maxsize=32)
-def _layouts(keys: bytes, head_groups: int) -> RecipeLayouts:
-    """From degrees and passes. Frameworks often ask about the same recipes, and then share their placements."""
-    *degrees, passes = np.frombuffer(keys, np.int64).reshape(9, -1)
-    first, sort = distinct_rows(*degrees)
-    distinct = degrees_of(np.array(degrees).T[first])
-    return RecipeLayouts([layout_of(each, head_groups) for each in distinct], sort, passes)
 
 
 class _Kinds:

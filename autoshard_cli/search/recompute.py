@@ -1,5 +1,6 @@
 """Which operators run again in backward instead of keeping their tensors."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -35,7 +36,8 @@ class Recomputation(Struct, frozen=True, eq=False):
     segments: Ints  # of each operator, or KEPT. Only a segment's inputs are kept.
 
 
-def amounts(analysis: GraphAnalysis, partition: Partition, wanted: Mode | Literal["auto"]) -> list[Series]:
+@lru_cache(maxsize=512)
+def amounts(analysis: GraphAnalysis, partition: Partition, wanted: Mode | Literal["auto"]) -> Sequence[Series]:
     if wanted == "none" or not analysis.training:
         return [(Amount("none"),)]
     most = int(np.bincount(partition.chunks[[first for first, _ in layer_spans(analysis)]]).max())

@@ -23,6 +23,7 @@ from autoshard_cli.sharding.recipe import Degrees
 from autoshard_cli.sharding.storage import Storage
 
 _SCHEDULES, _DRAFTS, _FINISHED = 64, 256, 64  # so many leave a pool at first
+_FEW = 512  # where no more drafts are left, it is quicker to finish them all than to bound them on the way
 _GROWTH = 3
 _MOST_DEVICES_CROSSED = 128  # on more, a bound on each recipe of such grids takes gigabytes
 _OUTSIDE_EXPERTS = ("dp", "tp", "cp", "sp", "context")
@@ -87,10 +88,11 @@ class Sieve:
         self._pools = [
             Pool(batch) for batch in (_SCHEDULES, _SCHEDULES, *[_DRAFTS] * (len(self._steps) - 2), _FINISHED)
         ]
-        self._weights: dict[tuple[int, int], Bounds] = {}
-        self._recipes = cache(self._recipes_under)
+        self._weights: dict[PipelineTable, Callable[[int], Bounds]] = {}
+        self._recipes, self._listed = cache(self._recipes_under), cache(self._as_rows)
         schedules = Drafts.of_schedules(bounds.context.devices, space.schedules())
-        self._pools[0].add(schedules, np.zeros(len(schedules.pp)) if by_memory else self._ideal_seconds(schedules))
+        is_ranked = not by_memory and len(schedules.pp) > _SCHEDULES
+        self._pools[0].add(schedules, self._ideal_seconds(schedules) if is_ranked else np.zeros(len(schedules.pp)))
 
     @property
     def lowest(self) -> float:
@@ -108,7 +110,9 @@ class Sieve:
             return list(self._sieved(drafts.take(rows), bounds[rows])) if len(rows) else []
         step = self._steps[depth]
         drafts, parents = step.divide(drafts)
-        if len(parents):
+        if self.lowest == np.inf and len(parents) <= _FEW and step is not self._steps[-1]:
+            self._pools[depth + 1].add(drafts, bounds[parents])
+        elif len(parents):
             own = self._bound(drafts, self._known(drafts, step.decided))
             if Decided.GRID in step.decided and Decided.RECIPE not in step.decided:
                 own[self._may_cross(drafts)] = 0
@@ -157,10 +161,16 @@ class Sieve:
         return _kept(drafts, parents, _has_groups(drafts, drafts.tp))
 
     def _recipes_under(self, stages: int, passes: int, sp: int, tp: int) -> Ints:
-        recipes = self._space.recipes(stages, passes, sp, tp)
+        replicas = self._space.replicas(stages, passes)
         if self._by_memory:  # smaller microbatches never need more memory, once gradients accumulate at all
-            recipes = [each for each in recipes if passes in (1, self._space.most_passes(each.dp, stages))]
-        return np.array([(each.dp, each.tp, each.cp, each.sp, CONTEXTS.index(each.context)) for each in recipes])
+            replicas = {each for each in replicas if passes in (1, self._space.most_passes(each, stages))}
+        recipes = self._listed(stages, sp, tp)
+        return recipes[[each in replicas for each in recipes[:, 0].tolist()]]
+
+    def _as_rows(self, stages: int, sp: int, tp: int) -> Ints:
+        recipes = self._space.recipes(stages, sp, tp)
+        rows = [(each.dp, each.tp, each.cp, each.sp, CONTEXTS.index(each.context)) for each in recipes]
+        return np.array(rows, np.int64).reshape(-1, len(_OUTSIDE_EXPERTS))
 
     def _by_storage(self, drafts: Drafts) -> tuple[Drafts, Ints]:
         def storages(stages: int) -> list[tuple[int, int]]:
@@ -172,7 +182,8 @@ class Sieve:
             ]
 
         rows = np.arange(len(drafts.pp))
-        if not self._bounds.has_experts:
+        # With others waiting, those that the framework cannot run would take their turn.
+        if not self._bounds.has_experts and self.lowest < np.inf:
             drafts, rows = _kept(drafts, rows, self._is_admitted(drafts))
         if not len(rows):
             return drafts, rows
@@ -203,8 +214,9 @@ class Sieve:
         return found
 
     def _best_row(self, table: PipelineTable, passes: int, lines: Floats) -> Floats:
-        if (weights := self._weights.get((table.stages, passes))) is None:
-            weights = self._weights[table.stages, passes] = table.weights(lines[0], passes)
+        if table not in self._weights:
+            self._weights[table] = _weights_like(table, lines[0].copy())
+        weights = self._weights[table](passes)
         of_time, of_memory = lines.T[: weights.seconds.shape[1]], lines.T[weights.seconds.shape[1] :]
         memory = weights.memory @ of_memory
         bounds = memory if self._by_memory else weights.seconds @ of_time
@@ -227,6 +239,19 @@ class Sieve:
         for part, columns in known:
             figures[part.kinds] = part.figures(int(columns[row]))
         return figures
+
+
+def _weights_like(table: PipelineTable, line: Floats) -> Callable[[int], Bounds]:
+    """For the rows that suit a count of microbatches."""
+    time, memory = table.time_weights(line), cache(partial(table.memory_weights, line))
+
+    def weights(passes: int) -> Bounds:
+        rows = table.suited(passes)
+        return Bounds(
+            (passes * time.each_pass + time.once).take(rows, 0), memory(table.in_flight(passes)).take(rows, 0)
+        )
+
+    return cache(weights)
 
 
 def _has_groups(drafts: Drafts, tp: Ints | int) -> Bools:

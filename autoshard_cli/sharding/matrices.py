@@ -52,6 +52,9 @@ class Matrices:
         """The devices along those axes."""
         return self.listed.sizes.take(self.groups(masks))
 
+    def take(self, rows: Ints) -> "Matrices":
+        return self if self._places is None else Matrices(self.listed, self._places.take(rows))
+
     def tiled(self, times: int) -> "Matrices":
         return self if self._places is None else Matrices(self.listed, np.tile(self._places, times))
 
@@ -73,6 +76,12 @@ def while_alive(function: Callable[..., Answer]) -> Callable[..., Answer]:
 @lru_cache(maxsize=1 << 14)
 def matrices_of(matrix: Matrix) -> Matrices:
     return Matrices(MatrixList([matrix]))
+
+
+def row_bytes(rows: Ints) -> list[bytes]:
+    """Each row as a key for a dictionary."""
+    keys: list[bytes] = np.ascontiguousarray(rows).view(f"V{rows[0].nbytes}").ravel().tolist()
+    return keys
 
 
 def distinct_rows(*columns: Ints) -> tuple[Ints, Ints]:

@@ -1,6 +1,6 @@
 """The one layout that a recipe means, derived from the roles of the model's axes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum, auto
 from functools import cache, lru_cache
 from itertools import zip_longest
@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from autoshard_cli.plan.options import ContextMethod, Recipe
-from autoshard_cli.sharding.candidates import Candidates, cuttable, first_valid, on_mesh
+from autoshard_cli.sharding.candidates import Candidates, Placements, cuttable, first_valid, on_mesh
 from autoshard_cli.sharding.layout import Ints, Matrix
 from autoshard_cli.sharding.matrices import Matrices, MatrixList
 from autoshard_cli.sharding.mesh import shares_out
@@ -120,6 +120,18 @@ class RecipeLayouts:
             row[: len(layout.axes)] = [jobs.setdefault(job, len(jobs)) for job in _jobs(layout)]
         self._jobs, self._job_of = list(jobs), table.T.take(numbers, 1)
         self.candidates = cache(self._candidates)
+        self.count = len(passes)
+
+    def among(self, rows: Ints) -> Callable[[Site], Candidates]:
+        """`candidates`, for some of the rows."""
+        matrices, passes = self._matrices.take(rows), self._passes.take(rows)
+
+        def candidates(site: Site) -> Candidates:
+            (every,) = self.candidates(site).families
+            some = Placements(matrices, every.factors.take(rows, 0), every.masks.take(rows, 0), every.finish)
+            return Candidates(site, passes, [some])
+
+        return cache(candidates)
 
     def _candidates(self, site: Site) -> Candidates:
         choices = [_choices(job, site) if job else () for job in self._jobs]

@@ -1,6 +1,6 @@
 """Operators, edges and parameters as the cost models see them: without names, so that equal ones share a table."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from math import prod
 from typing import NamedTuple
@@ -57,19 +57,32 @@ class Site(Struct, frozen=True, eq=False, dict=True):
 
     def sizes_under(self, passes: int | Ints) -> Floats:
         """`sizes`, with a last axis for the counts of microbatches."""
-        return self._under(passes, self.sizes, np.arange(len(self.rule.factors)) == self.batch)
+        return self._under(passes, self._factor_sizes)
 
     def bytes_under(self, passes: int | Ints) -> Floats:
         """`port_bytes`, likewise."""
-        return self._under(passes, self.port_bytes, self.batch is not None and self.incidence[self.batch] > 0)
+        return self._under(passes, self._port_sizes)
 
-    def _under(self, passes: int | Ints, figures: Callable[[int], Sequence[int]], has_batch: Bools | bool) -> Floats:
-        if isinstance(passes, int) or self.batch is None:
-            return np.array(figures(passes if isinstance(passes, int) else 1), float)[:, None]
-        batch = self.rule.factors[self.batch].size
-        parts = np.where(np.asarray(has_batch)[:, None], batch / np.maximum(1, batch // passes), 1)
-        found: Floats = np.array(figures(1), float)[:, None] / parts
-        return found
+    @cached_property
+    def _factor_sizes(self) -> tuple[Floats, Floats]:
+        return self._in_samples(self.sizes(1), np.arange(len(self.rule.factors)) == self.batch)
+
+    @cached_property
+    def _port_sizes(self) -> tuple[Floats, Floats]:
+        return self._in_samples(self.port_bytes(1), self.batch is not None and self.incidence[self.batch] > 0)
+
+    def _in_samples(self, figures: Sequence[int], has_batch: Bools | bool) -> tuple[Floats, Floats]:
+        """As two columns: the figures that have no batch, and those of one sample."""
+        whole = np.array(figures, float)
+        return (whole * np.logical_not(has_batch))[:, None], (whole * has_batch / self._samples)[:, None]
+
+    def _under(self, passes: int | Ints, figures: tuple[Floats, Floats]) -> Floats:
+        fixed, of_sample = figures
+        return fixed if self.batch is None else fixed + of_sample * np.maximum(1, self._samples // passes)
+
+    @cached_property
+    def _samples(self) -> int:
+        return 1 if self.batch is None else self.rule.factors[self.batch].size
 
     def elements(self, dims: Dims, passes: int) -> int:
         sizes = self.sizes(passes)

@@ -27,7 +27,8 @@ def every_setting(space, has_experts):
     for stages, passes in space.schedules():
         table = space.table(stages)
         for grid in space.expert_grids(stages)[: None if has_experts else 1] if table else ():
-            for dense in space.recipes(stages, passes, grid.sp, grid.tp):
+            listed = space.recipes(stages, grid.sp, grid.tp)
+            for dense in (each for each in listed if each.dp in space.replicas(stages, passes)):
                 degrees, replicas = dense._replace(ep=grid.ep, etp=grid.etp), dense.dp * dense.cp
                 sizes = [
                     n for n in range(2, replicas) if replicas % n == 0 and n * dense.tp % (grid.ep * grid.etp) == 0

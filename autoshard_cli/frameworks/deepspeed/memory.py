@@ -12,8 +12,9 @@ from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.model import CostModel, Edge, Replicas
 from autoshard_cli.frameworks.deepspeed.engine import Engine, sizes_of
 from autoshard_cli.frameworks.torch.backward_walk import Held
+from autoshard_cli.frameworks.torch.chunks import LayerSort, layers_in
 from autoshard_cli.frameworks.torch.eager import Activations
-from autoshard_cli.frameworks.torch.units import Weights, parts_of
+from autoshard_cli.frameworks.torch.units import LayerKind, Weights, parts_of
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.sharding.candidates import Candidates
 from autoshard_cli.sharding.site import Use
@@ -33,6 +34,13 @@ def _part(weights: Weights) -> _Part:
     return _Part(sum(trained), max((prod(weight.shape) for weight in weights), default=0), max(trained, default=0))
 
 
+class _Layer(NamedTuple):
+    trained: int  # elements
+    kept: float  # until its backward pass
+    peak: tuple[float, float] | None  # of that pass: its activations, and its temporaries
+    largest: int  # elements that may be gathered beyond the limit
+
+
 def peak_memory(engine: Engine, activations: Activations, recomputed: range) -> dict[str, int]:
     """Bytes by kind at the fullest moment, with those layers recomputed."""
     moments = [*_backward(engine, activations, recomputed), Held(gradients=engine.stepping)]
@@ -44,45 +52,48 @@ def _backward(engine: Engine, activations: Activations, recomputed: range) -> It
     parts, hidden = parts_of(engine.graph), activations.hidden
     is_tied = not parts.head
     head, embedding = _part(parts.head or parts.root), _part(parts.embedding or parts.root)
-    layers, has_gradient = [], embedding.trained > 0
-    blocks_of = lru_cache(maxsize=None)(activations.layer)
-    for at, kind in enumerate(parts.kinds):
-        has_gradient = has_gradient or kind.is_trained or kind.adapted > 0
-        blocks = blocks_of(kind.layer, kind.is_trained, kind.adapted) if has_gradient else []
-        saved = sum(block.saved for block in blocks)
-        is_recomputed = at in recomputed and has_gradient
-        layers.append((_part(kind.weights + kind.experts), blocks, saved, hidden if is_recomputed else saved))
+    # A tied head's gradient waits for the embedding's.
+    head_gradient = head.largest_trained * engine.width
+    waiting = head_gradient * is_tied
+    sorts = [LayerSort(*layer, at in recomputed) for at, layer in enumerate(layers_in(parts))]
+    known = {sort: _layer(engine, activations, parts.kinds[sort.kind], sort) for sort in set(sorts)}
+    layers = [known[sort] for sort in sorts]
 
     norm = activations.norm(activations.own_tokens * activations.model.hidden, _part(parts.root).trained > 0)
     product, loss = activations.head(head.trained > 0), activations.loss()
-    kept = sum(each for *_, each in layers) + activations.masks(bool(recomputed)) + norm.saved
+    kept = sum(layer.kept for layer in layers) + activations.masks(bool(recomputed)) + norm.saved
     made = 0
 
     def moment(saved: float, working: float, largest: float) -> Held:
         return Held(engine.gradients(made), saved, working + engine.gathered(largest) + engine.buckets(made > 0))
 
     yield moment(kept + product.saved + loss.saved, loss.working, head.largest)
-    head_gradient = head.largest_trained * engine.width
     yield moment(kept + product.saved, product.working + head_gradient, head.largest)
-    # A tied head's gradient waits for the embedding's.
-    waiting = head_gradient * is_tied
     made += 0 if is_tied else head.trained
     yield moment(kept, hidden + max(norm.working + waiting, engine.reducing(head.largest_trained * (not is_tied))), 0)
     kept -= norm.saved
-    for part, blocks, saved, own in reversed(layers):
-        kept -= own
-        made += part.trained
-        held, peaks = kept + saved + hidden * (own != saved), []
-        gradient, reducing = part.largest_trained * engine.width, engine.reducing(part.largest_trained)
-        for block in reversed(blocks):
-            peaks.append((held, hidden + waiting + max(block.working + gradient, reducing - block.saved / 2)))
-            held -= block.saved
-        if peaks:
-            # Recomputation gathers a layer's weights in the order opposite to that of fetching ahead.
-            yield moment(*max(peaks, key=sum), part.largest * (1 + (own != saved)))
+    for layer in reversed(layers):
+        kept -= layer.kept
+        made += layer.trained
+        if layer.peak:
+            yield moment(kept + layer.peak[0], waiting + layer.peak[1], layer.largest)
     made = sizes_of(engine.graph).trained
     working = max(hidden + 3 * waiting, engine.reducing(embedding.largest_trained))
     yield moment(kept, working + (embedding.largest * engine.width - engine.gathered(0)) * (engine.gathered(0) > 0), 0)
+
+
+def _layer(engine: Engine, activations: Activations, kind: LayerKind, sort: LayerSort) -> _Layer:
+    part, hidden = _part(kind.weights + kind.experts), activations.hidden
+    blocks = activations.layer(kind.layer, kind.is_trained, kind.adapted) if sort.has_gradient else []
+    saved = sum(block.saved for block in blocks)
+    kept = hidden if sort.is_recomputed and sort.has_gradient else saved
+    held, peaks = saved + hidden * (kept != saved), []
+    gradient, reducing = part.largest_trained * engine.width, engine.reducing(part.largest_trained)
+    for block in reversed(blocks):
+        peaks.append((held, hidden + max(block.working + gradient, reducing - block.saved / 2)))
+        held -= block.saved
+    # Recomputation gathers a layer's weights in the order opposite to that of fetching ahead.
+    return _Layer(part.trained, kept, max(peaks, key=sum, default=None), part.largest * (1 + (kept != saved)))
 
 
 class EngineMemory:

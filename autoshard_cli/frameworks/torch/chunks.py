@@ -32,7 +32,7 @@ _chunk = lru_cache(maxsize=16384)(Chunk)
 
 @lru_cache(maxsize=16384)
 def chunks_of(parts: Parts, counts: tuple[int, ...], recomputed: int, also_recomputed: int) -> tuple[Chunk, ...]:
-    layers, chunks = _layers_in(parts), []
+    layers, chunks = layers_in(parts), []
     for at, (start, stop) in enumerate(pairwise([0, *accumulate(counts)])):
         sorts = _sorts(layers[start:stop], recomputed)
         chunks.append(_chunk(sorts, recomputed > 0, also_recomputed, at == 0, at == len(counts) - 1))
@@ -46,7 +46,7 @@ def _sorts(layers: tuple[tuple[int, bool], ...], recomputed: int) -> tuple[tuple
 
 
 @lru_cache(maxsize=8)
-def _layers_in(parts: Parts) -> tuple[tuple[int, bool], ...]:
+def layers_in(parts: Parts) -> tuple[tuple[int, bool], ...]:
     """The first layer of each one's kind, and whether a gradient reaches it."""
     has_gradient, first, found = any(weight.trained for weight in parts.embedding + parts.root), dict[int, int](), []
     for at, kind in enumerate(parts.kinds):
