@@ -1,6 +1,7 @@
 """The options of a run, from flags, keywords or an options file."""
 
 from collections.abc import Callable, Mapping
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
@@ -47,14 +48,19 @@ _SETTING_READERS = {
     "stage_layers": parsed(lambda value: value.split(",") if isinstance(value, str) else value),
     "epsilon": parsed(lambda value: None if values.word(value) == "none" else value),
 }
-_SET_FIELDS: dict[str, Any] = {
-    name: (_field(Settings, name, _SETTING_READERS.get(name, Field())), field.default)
-    for name, field in Settings.model_fields.items()
-} | {
-    name: (synonym.kind, Field(None, description=f"MindSpore's name; see `{synonym.ours}`."))
-    for name, synonym in SYNONYMS.items()
-}
-SetKeys = create_model("SetKeys", __config__=ConfigDict(extra="forbid", allow_inf_nan=False), **_SET_FIELDS)
+
+
+@cache
+def _set_keys() -> type[BaseModel]:
+    fields: dict[str, Any] = {
+        name: (_field(Settings, name, _SETTING_READERS.get(name, Field())), field.default)
+        for name, field in Settings.model_fields.items()
+    } | {
+        name: (synonym.kind, Field(None, description=f"MindSpore's name; see `{synonym.ours}`."))
+        for name, synonym in SYNONYMS.items()
+    }
+    return create_model("SetKeys", __config__=ConfigDict(extra="forbid", allow_inf_nan=False), **fields)
+
 
 _OTHER_SPELLINGS = {"dim": "dims", "set": "settings"}
 
@@ -86,7 +92,7 @@ _FILE_FIELDS: dict[str, Any] = {
     "tokens": values.Tokens,
     "price": values.Price,
     "plan": str,
-    "set": SetKeys,
+    "set": None,  # `_set_keys`
     "summary": bool,
     "format": Annotated[Literal["table", "json", "html", "markdown", "compact"], Word],
     "output": str,
@@ -101,14 +107,19 @@ def _for_editors(schema: dict[str, Any]) -> None:
         properties |= dict.fromkeys(_spellings(name).choices, described)
 
 
-OptionsFile = create_model(
-    "OptionsFile",
-    __doc__="The options of `autoshard plan`, for `--config`. Paths are relative to the file.",
-    __config__=ConfigDict(
-        extra="forbid", alias_generator=AliasGenerator(validation_alias=_spellings), json_schema_extra=_for_editors
-    ),
-    **{name: (kind, None) for name, kind in _FILE_FIELDS.items()},  # type: ignore[call-overload]
-)
+@lru_cache(maxsize=32)
+def options_file(only: frozenset[str] | None = None) -> type[BaseModel]:
+    """Each key takes time to build, so flags are checked against `only` those that are given."""
+    kinds = {name: kind or _set_keys() for name, kind in _FILE_FIELDS.items() if only is None or name in only}
+    model: type[BaseModel] = create_model(
+        "OptionsFile",
+        __doc__="The options of `autoshard plan`, for `--config`. Paths are relative to the file.",
+        __config__=ConfigDict(
+            extra="forbid", alias_generator=AliasGenerator(validation_alias=_spellings), json_schema_extra=_for_editors
+        ),
+        **{name: (kind, None) for name, kind in kinds.items()},  # type: ignore[call-overload]
+    )
+    return model
 
 
 class Arguments(NamedTuple):
@@ -129,7 +140,8 @@ class Arguments(NamedTuple):
 def read_arguments(flags: Mapping[str, Any], config: str | Path | None = None) -> Arguments:
     """Combine an options file with flags, which win. A flag that is None was not given."""
     in_file = _from_file(config) if config is not None else {}
-    in_flags = _flatten(validated_flags(OptionsFile, flags), None)
+    named = frozenset(name for name, value in flags.items() if value is not None)
+    in_flags = _flatten(validated_flags(options_file(named if named <= _FILE_FIELDS.keys() else None), flags), None)
     given = in_file | in_flags | {"dim": in_file.get("dim", {}) | in_flags.get("dim", {})}
     if (approximate := given.pop("approximate", None)) is not None:
         given["epsilon"] = (given.get("epsilon") or DEFAULT_EPSILON) if approximate else None
@@ -143,7 +155,7 @@ def read_arguments(flags: Mapping[str, Any], config: str | Path | None = None) -
 
 
 def _from_file(config: str | Path) -> dict[str, Any]:
-    found = _flatten(read_document(config, OptionsFile), Location(str(config)))
+    found = _flatten(read_document(config, options_file()), Location(str(config)))
     for name in found.keys() & {"topology", "plan", "output"}:
         path = Path(config).parent / found[name]
         if name != "topology" or path.suffix.lower() in (".yaml", ".yml", ".json") or path.is_file():

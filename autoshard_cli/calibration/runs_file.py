@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from autoshard_cli.api.arguments import Arguments, OptionsFile, read_arguments
+from autoshard_cli.api.arguments import Arguments, options_file, read_arguments
 from autoshard_cli.calibration.text import read_lines
 from autoshard_cli.errors import Diagnostic, InputError, Location, did_you_mean
 from autoshard_cli.plan.values import pairs
@@ -15,7 +15,7 @@ from autoshard_cli.readers import limits
 from autoshard_cli.readers.units import parse_duration, parse_size
 
 _OWN_COLUMNS = ("model", "batch", "seq", "step_seconds", "peak_memory", "note")
-_COLUMNS = (*_OWN_COLUMNS, *sorted(OptionsFile.model_fields.keys() - {"plan", "format", "output", "summary"}))
+_COLUMNS = (*_OWN_COLUMNS, *sorted(options_file().model_fields.keys() - {"plan", "format", "output", "summary"}))
 _MOST_RUNS = 500
 
 

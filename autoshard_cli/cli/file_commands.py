@@ -90,12 +90,12 @@ def schema(
     """
     import json
 
-    from autoshard_cli.api.arguments import OptionsFile
+    from autoshard_cli.api.arguments import options_file
     from autoshard_cli.plan.schema import Plan
     from autoshard_cli.readers.schemas import file_schema, graph_schema, topology_schema
 
     if kind.casefold() not in _SCHEMAS:
         raise InputError(f"no schema is named {kind!r}", did_you_mean(kind, _SCHEMAS) or f"Use {', '.join(_SCHEMAS)}.")
-    makers = (graph_schema, topology_schema, lambda: file_schema(OptionsFile), lambda: file_schema(Plan))
+    makers = (graph_schema, topology_schema, lambda: file_schema(options_file()), lambda: file_schema(Plan))
     found = makers[_SCHEMAS.index(kind.casefold())]()
     Destination.of(output, "json").write(json.dumps(found, indent=2) + "\n")

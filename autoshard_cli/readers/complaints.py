@@ -1,4 +1,4 @@
-"""Pydantic's errors in the words of someone who edits a file."""
+"""The errors of pydantic and the parsers, in the words of someone who edits a file."""
 
 import difflib
 import reprlib
@@ -11,6 +11,8 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 from autoshard_cli.errors import InputError, did_you_mean
 
 Steps = tuple[str | int, ...]
+Place = tuple[int, int, Any]
+"""A line, a column, and what is there: a scalar's text, a list of places, or (key, value) places by key."""
 
 _MOST_KEYS_LISTED = 16
 _EXPECTED = {
@@ -113,3 +115,11 @@ def _models_in(annotation: Any) -> list[type[BaseModel]]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return [annotation]
     return [model for argument in get_args(annotation) for model in _models_in(argument)]
+
+
+def pasting_fault(raw: bytes) -> str | None:
+    """What a web page or a chat leaves in a file, and a syntax error does not show."""
+    if (at := raw.find("\N{NO-BREAK SPACE}".encode())) >= 0:
+        line = raw.count(b"\n", 0, at) + 1
+        return f"Line {line} has a no-break space (U+00A0). Replace it with a plain one."
+    return "Remove the ``` lines around the text." if raw.lstrip().startswith(b"```") else None

@@ -12,9 +12,8 @@ from pydantic import BaseModel, ValidationError
 
 from autoshard_cli.errors import Diagnostic, InputError, Location, Where, did_you_mean, locate
 from autoshard_cli.readers import limits
-from autoshard_cli.readers.complaints import Complaint, Steps, complaints
+from autoshard_cli.readers.complaints import Complaint, Place, Steps, complaints, pasting_fault
 from autoshard_cli.readers.limits import FileLimits
-from autoshard_cli.readers.yaml_tree import Place, parse_yaml, pasting_fault
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -32,7 +31,7 @@ class Document:
         if file.lower().endswith(".json") and raw.strip():
             self.data = self._parse_json()
         else:
-            self.data, self._places, self.problems = parse_yaml(raw, file, bounds)
+            self.data, self._places, self.problems = self._parse_yaml(bounds)
 
     @classmethod
     def open(cls, source: str | Path, bounds: FileLimits = limits.FILE) -> "Document":
@@ -132,8 +131,13 @@ class Document:
         """JSON is YAML too, so the slower parser can place its values, when asked and within its own limits."""
         with suppress(InputError):
             if len(self.raw) <= limits.FILE.bytes // 4:
-                return parse_yaml(self.raw, self.file, limits.FILE)[1]
+                return self._parse_yaml(limits.FILE)[1]
         return None
+
+    def _parse_yaml(self, bounds: FileLimits) -> tuple[Any, Place, list[Diagnostic]]:
+        from autoshard_cli.readers.yaml_tree import parse_yaml  # a sound JSON file is read without importing PyYAML
+
+        return parse_yaml(self.raw, self.file, bounds)
 
     def _parse_json(self) -> Any:
         repeated: list[str] = []
@@ -159,7 +163,7 @@ class Document:
         if repeated:
             self.problems = [Diagnostic(f"duplicate key {repeated[0]!r}", "Remove one.", Location(self.file))]
             with suppress(InputError):
-                self.problems = parse_yaml(self.raw, self.file, limits.FILE)[2] or self.problems
+                self.problems = self._parse_yaml(limits.FILE)[2] or self.problems
         return data
 
     def _too_deep(self) -> InputError:

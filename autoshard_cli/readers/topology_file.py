@@ -16,7 +16,8 @@ from autoshard_cli.ops.dtypes import parse_float_dtype
 from autoshard_cli.readers import limits
 from autoshard_cli.readers.document import Document, read_document
 from autoshard_cli.readers.fields import FileSection
-from autoshard_cli.readers.topology_format import DeviceEntry, LevelEntry, TopologyFile
+from autoshard_cli.readers.hardware_format import DeviceEntry, LevelEntry
+from autoshard_cli.readers.presets import LEFT_OUT, PRESETS, SOURCES
 
 DEFAULT_PRESET = "h100-sxm"
 
@@ -35,12 +36,6 @@ class _PresetEntry(FileSection):
     links_of: str | None = None
     wraps_at: int | None = None  # a slice of a multiple of this many devices has twice the bandwidth
     topology: _PresetTopology
-
-
-class _Catalogue(FileSection):
-    sources: dict[str, str]
-    presets: dict[str, Any]  # each is checked when it is asked for
-    left_out: dict[str, str]
 
 
 class Checked(FileSection):
@@ -71,24 +66,19 @@ class Preset(NamedTuple):
 
 
 @cache
-def _catalogue() -> _Catalogue:
-    return read_document(Path(__file__).parent / "data" / "presets.yaml", _Catalogue)
-
-
-@cache
 def fitted() -> Fitted:
-    return read_document(Path(__file__).parent / "data" / "fitted.yaml", Fitted)
+    return read_document(Path(__file__).parent / "data" / "fitted.json", Fitted)
 
 
 def presets() -> Mapping[str, Preset]:
     return {
         name: Preset(
             _from_preset(name, None),
-            tuple(_catalogue().sources[source] for source in entry.sources),
+            tuple(SOURCES[source] for source in entry.sources),
             entry.note,
             entry.kernels_of or name,
         )
-        for name, entry in ((name, _preset(name)) for name in _catalogue().presets)
+        for name, entry in ((name, _preset(name)) for name in PRESETS)
     }
 
 
@@ -98,21 +88,20 @@ def read_topology(source: str | None, devices: int | None) -> Topology:
         raise InputError(f"--devices must be from 1 to the limit of {limits.DEVICES:,}, not {devices}")
     source = DEFAULT_PRESET if source is None else source
     is_path = os.path.exists(source) or "." in source or Path(source).name != source  # noqa: PTH110 - never raises
-    if source.casefold() in _catalogue().presets or not is_path:
+    if source.casefold() in PRESETS or not is_path:
         return _from_preset(source, devices)
     return _from_file(Document.open(source), devices)
 
 
 def _preset(name: str) -> _PresetEntry:
-    catalogue = _catalogue()
-    if name in catalogue.left_out:
+    if name in LEFT_OUT:
         fix = "Describe it in a topology file, with your own figures."
-        raise InputError(f"there is no preset for {name!r}: {catalogue.left_out[name]}", fix)
-    if name not in catalogue.presets:
-        near = [each for each in catalogue.presets if name and name in each]
-        hint = f"Did you mean {' or '.join(map(repr, near))}?" if near else did_you_mean(name, catalogue.presets)
-        raise InputError(f"no preset is named {name!r}", hint or f"The presets are {', '.join(catalogue.presets)}.")
-    return _PresetEntry.model_validate(catalogue.presets[name])
+        raise InputError(f"there is no preset for {name!r}: {LEFT_OUT[name]}", fix)
+    if name not in PRESETS:
+        near = [each for each in PRESETS if name and name in each]
+        hint = f"Did you mean {' or '.join(map(repr, near))}?" if near else did_you_mean(name, PRESETS)
+        raise InputError(f"no preset is named {name!r}", hint or f"The presets are {', '.join(PRESETS)}.")
+    return _PresetEntry.model_validate(PRESETS[name])
 
 
 def _from_preset(name: str, devices: int | None) -> Topology:
@@ -140,9 +129,11 @@ def _from_preset(name: str, devices: int | None) -> Topology:
 
 
 def _from_file(document: Document, devices: int | None) -> Topology:
+    from autoshard_cli.readers.topology_format import TopologyFile
+
     file = document.validate(TopologyFile)
     name = file.name or Path(document.file).stem
-    if name in _catalogue().presets:  # a saved plan finds its preset again by this name
+    if name in PRESETS:  # a saved plan finds its preset again by this name
         name += " (from a file)"
     for index, level in enumerate(file.levels[:-1]):
         if level.size == "auto":

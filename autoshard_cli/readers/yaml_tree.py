@@ -11,10 +11,8 @@ import yaml
 from msgspec import Struct, field
 
 from autoshard_cli.errors import Diagnostic, InputError, Location
+from autoshard_cli.readers.complaints import Place, pasting_fault
 from autoshard_cli.readers.limits import PROBLEMS, FileLimits
-
-Place = tuple[int, int, Any]
-"""A line, a column, and what is there: a scalar's text, a list of places, or (key, value) places by key."""
 
 _WORDS = {
     "": None, "~": None, "null": None, "true": True, "yes": True, "on": True, "false": False, "no": False, "off": False,
@@ -145,14 +143,6 @@ class _TreeBuilder:
         if done.anchor:
             self.anchors[done.anchor] = done.data, done.place, self.values - done.values_before, done.height + 1
         self.add(done.data, done.place, done.height + 1)
-
-
-def pasting_fault(raw: bytes) -> str | None:
-    """What a web page or a chat leaves in a file, and a syntax error does not show."""
-    if (at := raw.find("\N{NO-BREAK SPACE}".encode())) >= 0:
-        line = raw.count(b"\n", 0, at) + 1
-        return f"Line {line} has a no-break space (U+00A0). Replace it with a plain one."
-    return "Remove the ``` lines around the text." if raw.lstrip().startswith(b"```") else None
 
 
 def parse_yaml(raw: bytes, file: str, limits: FileLimits) -> tuple[Any, Place, list[Diagnostic]]:

@@ -6,6 +6,7 @@ FOLDER has aiconfigurator's tables of kernels. Without it, the curves last fitte
 runs decide is fitted again. It takes about three minutes. docs/constants.md has the method.
 """
 
+import json
 import sys
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from tests.benchmarks.fitting.steps import UNLIKE_ANY_PLAN, Fit, constants_to_fi
 from tests.benchmarks.fitting.tables import fit_tables
 from tests.benchmarks.megatron_memory import fitted_imbalance, imbalance_lines
 
-FITTED = ROOT / "autoshard_cli" / "readers" / "data" / "fitted.yaml"
+FITTED = ROOT / "autoshard_cli" / "readers" / "data" / "fitted.json"
 CURVES, LEFT_OUT = DATA / "curves.yaml", DATA / "left-out.yaml"
 COSTS, CONSTANTS, RUNS = "docs/cost-model.md", "docs/constants.md", "docs/published-runs.md"
 
@@ -143,9 +144,7 @@ def main(folder=None):
     with under(data):
         sweep = {run: run.predicted() for run in settled(runs_file("sweep-h100"))}
 
-    write_data(
-        FITTED, data | {"checked": kinds}, "Constants fitted to measurements, and the runs that they were checked on."
-    )
+    FITTED.write_text(json.dumps(rounded(data | {"checked": kinds}), indent=1) + "\n")
     gated = {run.model for run in runs if any(belongs(run) for _, belongs in figures.TARGETS.values())}
     folds = {model: fit.values(points[model]).tolist() for model in sorted(gated)}
     write_data(LEFT_OUT, folds, "For each model, the values of `constants_to_fit` that the other models' runs give.")

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from autoshard_cli.api.arguments import OptionsFile, read_arguments
+from autoshard_cli.api.arguments import options_file, read_arguments
 from autoshard_cli.cli.flags import Planning
 from autoshard_cli.errors import InputError
 from autoshard_cli.frameworks.mindspore.option_names import SYNONYMS
@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 
 def test_flags_and_options_files_hold_the_same_options():
     flags = set(Planning._fields) - {"model", "config"}
-    assert flags == set(OptionsFile.model_fields) >= set(Options.model_fields) - {"settings"}
+    assert flags == set(options_file().model_fields) >= set(Options.model_fields) - {"settings"}
 
 
 def test_the_manual_names_every_flag_and_key():

@@ -33,7 +33,7 @@ _SAME_CHIP = {"h200-sxm": "h100-sxm", "b200-sxm": "gb200-nvl72"}
 
 
 class Constant(NamedTuple):
-    section: str  # of fitted.yaml
+    section: str  # of fitted.json
     group: str
     key: str
     first: float
@@ -97,7 +97,7 @@ def first_values(curves):
 
 
 def with_values(base, constants, values):
-    """The contents of fitted.yaml. A device without runs sustains what its relative does."""
+    """The contents of fitted.json. A device without runs sustains what its relative does."""
     data = deepcopy(base) | {"relative": {}}
     for constant, value in zip(constants, values, strict=True):
         for group in data["kernels"] if constant.group == EVERY_DEVICE else [constant.group]:
@@ -116,7 +116,7 @@ def with_values(base, constants, values):
 
 @contextmanager
 def under(data):
-    """The product reads `data` in place of fitted.yaml."""
+    """The product reads `data` in place of fitted.json."""
     held = fitted()
     before = dict(held)
     held.__dict__.update(data)
