@@ -105,8 +105,15 @@ class Pipelines:
         """A framework that runs recipes ends its stages only between layers."""
         found = dict.fromkeys(filter(None, self._cuts(stages, interleave, for_recipes)))
         if stages > 1 and self.request.framework.layouts == "recipes":
-            return [partition for partition in found if layers_by_chunk(self.analysis.structure, partition)]
+            return list(filter(self._is_run, found))
         return list(found)
+
+    def _is_run(self, partition: Partition) -> bool:
+        """A cut that the user gives is kept, so that the framework says what is wrong with it."""
+        layers = list(layers_by_chunk(self.analysis.structure, partition))
+        if 0 in layers and self.cuts_freely(partition.stages):
+            return self.request.admits(stages=partition.stages, interleave=partition.interleave, layers=layers)
+        return bool(layers)
 
     def _cuts(self, stages: int, interleave: int, for_recipes: bool) -> list[Partition | None]:
         request, context = self.request, self.context

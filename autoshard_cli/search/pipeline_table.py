@@ -290,7 +290,7 @@ def _sorts(cost_graph: CostGraph, starts: tuple[int, ...]) -> tuple[Ints, Floats
     operators, kinds = len(cost_graph.graph.ops), len(cost_graph.kinds)
     position = np.where(position == operators, producer, position)
     cells = (np.searchsorted(starts, position, "right") - 1) * kinds + cost_graph.term_keys[0][term]
-    subsets = cells, cells[(cost_graph.may_save & ~cost_graph.is_arrival)[term]], cells[checkpoints(cost_graph)]
+    subsets = cells, cells[~cost_graph.is_arrival[term]], cells[checkpoints(cost_graph)]
     block, kind = np.divmod(np.concatenate(subsets), kinds)
     columns = np.repeat(np.arange(len(subsets)), list(map(len, subsets))) * kinds + kind
     order = np.lexsort((columns, block))

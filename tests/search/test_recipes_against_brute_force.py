@@ -1,5 +1,8 @@
 """The search over recipes against every one of its plans, each costed by the evaluator alone."""
 
+import itertools
+import random
+
 import numpy as np
 import pytest
 
@@ -16,6 +19,7 @@ from autoshard_cli.search.sieve import Sieve
 from autoshard_cli.search.solution import Solution
 from autoshard_cli.sharding.recipe import layout_of
 from autoshard_cli.sharding.storage import Storage
+from tests.families import TEXT_CONFIGS
 from tests.graphs import load
 
 LLAMA = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 4}
@@ -40,6 +44,16 @@ def every_setting(space, has_experts):
                         yield from (Setting(degrees, storage, passes, *row) for row in rows)
 
 
+def outcome_and_bounds(context, space, setting):
+    degrees, storage, passes, partition, amount = setting
+    layout, table = layout_of(degrees, context.analysis.structure.head_groups), space.table(degrees.pp)
+    problem = context.problem(layout, context.devices // degrees.pp, passes, storage)
+    plan = Solution.of(layout, problem, context.evaluator(partition, amount), [0] * len(problem.domains))
+    seconds, memory = table.bounds(figures_of(context.cost_graph.least_by_kind(plan.values)), passes)
+    row = table.rows.index((partition, amount))
+    return plan.with_memory(space.stage_memory(setting)).outcome, seconds[row], memory[row]
+
+
 @pytest.mark.parametrize(
     ("config", "target"),
     [(LLAMA, "megatron"), (MIXTRAL, "megatron"), (LLAMA, "torch"), (MIXTRAL, "torch"), (LLAMA, "torchtitan")],
@@ -50,17 +64,10 @@ def test_the_fastest_and_the_smallest_recipe_under_any_limit(config, target):
     context, space = setup.timed, AdmittedRecipes(Recipes(request), Schedules(request, setup.timed))
     outcomes = []
     for setting in filter(space.admits_plan, every_setting(space, config is MIXTRAL)):
-        degrees, storage, passes, partition, amount = setting
-        layout, table = layout_of(degrees, context.analysis.structure.head_groups), space.table(degrees.pp)
-        problem = context.problem(layout, 4 // degrees.pp, passes, storage)
-        plan = Solution.of(layout, problem, context.evaluator(partition, amount), [0] * len(problem.domains))
-        plan = plan.with_memory(space.stage_memory(setting))
-        outcomes.append(plan.outcome)
-
-        row = table.rows.index((partition, amount))
-        seconds, memory = table.bounds(figures_of(context.cost_graph.least_by_kind(plan.values)), passes)
-        assert 0.9 * plan.outcome.seconds < seconds[row] <= plan.outcome.seconds * (1 + 1e-9)
-        assert memory[row] <= plan.outcome.memory * (1 + 1e-9)
+        outcome, seconds, memory = outcome_and_bounds(context, space, setting)
+        outcomes.append(outcome)
+        assert 0.9 * outcome.seconds < seconds <= outcome.seconds * (1 + 1e-9)
+        assert memory <= outcome.memory * (1 + 1e-9)
 
     least, roomy = min(each.memory for each in outcomes), min(outcomes, key=lambda each: each.seconds).memory
     assert RecipeSearch(setup.timed_recipes, space, 0).smallest().outcome.memory == least
@@ -70,6 +77,22 @@ def test_the_fastest_and_the_smallest_recipe_under_any_limit(config, target):
         assert RecipeSearch(setup.timed_recipes, space, limit).fastest().outcome.seconds == pytest.approx(
             best, rel=1e-9
         )
+
+
+@pytest.mark.parametrize("config", TEXT_CONFIGS, ids=lambda config: config["model_type"])
+def test_the_bound_on_memory_is_below_the_count_of_transformers_layers_in_every_family(config):
+    """Activations outweigh these small weights: the norms' at the short length, and the masks at the long one."""
+    draw = random.Random(0)
+    for seq, target in itertools.product((8, 256), ("torch", "deepspeed")):
+        graph = load(config | {"max_position_embeddings": 256, "n_positions": 256}, batch=512, seq=seq)
+        options = draw.choice([{}, {"lora": 2}, {"settings": {"compile": target == "torch"}}])
+        request = Request.of(workload_of(graph, read_topology(None, 2), Options.model_validate(options)), target)
+        context = Setup(request).timed
+        space = AdmittedRecipes(Recipes(request), Schedules(request, context))
+        settings = list(every_setting(space, bool(context.analysis.experts.factors)))
+        for setting in filter(space.admits_plan, draw.sample(settings, min(len(settings), 4))):
+            outcome, _, memory = outcome_and_bounds(context, space, setting)
+            assert memory <= outcome.memory * (1 + 1e-9), (target, options, setting)
 
 
 WIDE = MIXTRAL | {"num_attention_heads": 16, "num_key_value_heads": 4, "num_hidden_layers": 1}

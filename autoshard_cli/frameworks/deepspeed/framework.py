@@ -13,7 +13,7 @@ from autoshard_cli.frameworks.base import Framework, Workload
 from autoshard_cli.frameworks.deepspeed.engine import Engine, sizes_of, whole_gradients_up_to
 from autoshard_cli.frameworks.deepspeed.memory import EngineMemory, peak_memory
 from autoshard_cli.frameworks.torch.eager import Activations
-from autoshard_cli.frameworks.torch.operator_memory import LeastMemory, OperatorMemory
+from autoshard_cli.frameworks.torch.operator_memory import LeastEagerMemory, OperatorMemory
 from autoshard_cli.frameworks.trainer import recomputed_every
 from autoshard_cli.graph.architecture import Architecture
 from autoshard_cli.plan.options import Switches
@@ -62,7 +62,7 @@ class DeepSpeed(Framework):
     def memory_model(self, workload: Workload, habits: Habits, policy: Policy) -> CostModel:
         is_bound = _described(workload) is not None
         activations = (
-            LeastMemory(habits, policy, workload.topology.devices, keeps_logits=True)
+            LeastEagerMemory(workload, habits, policy, self.switches(workload))
             if is_bound
             else OperatorMemory(habits, policy)
         )

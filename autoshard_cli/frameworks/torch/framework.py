@@ -15,7 +15,7 @@ from autoshard_cli.frameworks.torch.equal_rows import EqualRows
 from autoshard_cli.frameworks.torch.limits import limits_of
 from autoshard_cli.frameworks.torch.memory import NativeMemory, optimizer_of
 from autoshard_cli.frameworks.torch.native import OPTIMIZERS, native_module
-from autoshard_cli.frameworks.torch.operator_memory import LeastMemory, OperatorMemory
+from autoshard_cli.frameworks.torch.operator_memory import LeastEagerMemory, OperatorMemory
 from autoshard_cli.frameworks.torch.run import RunSettings
 from autoshard_cli.frameworks.torch.units import parts_of
 from autoshard_cli.graph.model import Graph
@@ -143,9 +143,7 @@ class NativeTorch(Framework):
     def memory_model(self, workload: Workload, habits: Habits, policy: Policy) -> CostModel:
         if workload.graph.architecture is None or not workload.training:
             return OperatorMemory(habits, policy)
-        return LeastMemory(
-            habits, policy, workload.topology.devices, keeps_logits=not self.switches(workload).fused_loss
-        )
+        return LeastEagerMemory(workload, habits, policy, self.switches(workload))
 
     def stage_memory(self, workload: Workload, configuration: Configuration) -> Iterable[dict[str, int]] | None:
         model = workload.graph.architecture

@@ -68,12 +68,12 @@ class Limits:
             yield f"a pipeline {self.unusual}"
         if self.balances_load:
             yield "a pipeline with output_router_logits, whose loss needs every layer's router"
+        if (configuration.layers or configuration.microbatch) and not configuration.has_whole_layers:
+            yield "a stage that is not one or more whole layers"
         if configuration.microbatch is None:  # the search has not chosen yet
             return
         if configuration.microbatches < stages:
             yield f"a pipeline of {stages} stages with fewer microbatches than that"
-        if not configuration.has_whole_layers:
-            yield "a stage that is not one or more whole layers"
 
     def _unusual(self) -> str | None:
         """Only a plain decoder's sequence, loss and layers are cut."""

@@ -7,9 +7,13 @@ from autoshard_cli.cost.channels import Channel, Costs
 from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.memory import MemoryModel
 from autoshard_cli.cost.model import Edge, Policy, Replicas
+from autoshard_cli.frameworks.base import Workload
+from autoshard_cli.frameworks.torch.eager import MASKED_TOKENS
 from autoshard_cli.ops.dtypes import WIDTHS
 from autoshard_cli.ops.registry import Family
+from autoshard_cli.plan.options import Switches
 from autoshard_cli.sharding.candidates import Candidates
+from autoshard_cli.sharding.layout import Floats
 from autoshard_cli.sharding.site import Use
 
 # Of its input, that a kernel which is written out in steps holds during its backward pass.
@@ -84,3 +88,30 @@ class LeastMemory(MemoryModel):
 
     def _least(self, costs: Costs) -> Costs:
         return {channel: each for channel, each in costs.items() if channel not in self._left_out}
+
+
+class LeastEagerMemory(LeastMemory):
+    """With the largest of what transformers' own layers keep besides: masks, and the norms' float32 inputs."""
+
+    def __init__(self, workload: Workload, habits: Habits, policy: Policy, switches: Switches) -> None:
+        super().__init__(habits, policy, workload.topology.devices, keeps_logits=not switches.fused_loss)
+        model = workload.graph.architecture
+        self._is_text = model is not None and model.vision is None
+        self._widens_norms = model is not None and model.norm.kind == "rms" and not switches.compile
+
+    def operator(self, candidates: Candidates) -> Costs:
+        costs = super().operator(candidates)
+        if not (self._is_text and Channel.SAVED in costs and candidates.site.gradients[-1]):
+            return costs
+        return {**costs, Channel.SAVED: costs[Channel.SAVED] + self._also_saved(candidates)}
+
+    def _also_saved(self, candidates: Candidates) -> Floats | float:
+        site = candidates.site
+        width = WIDTHS[site.dtypes[0]]
+        saved: Floats | float = 0.0
+        if site.family is Family.NORM and self._widens_norms and any(site.trainable):
+            saved = candidates.slice_bytes[0] / width * WIDTHS["float32"]
+        elif site.family is Family.ATTENTION and site.batch is not None and site.sequence is not None:
+            tokens = site.rule.factors[site.sequence].size
+            saved = candidates.local_sizes[site.batch] * tokens**2 * width * (tokens <= MASKED_TOKENS)
+        return saved
