@@ -59,8 +59,6 @@ class Roofline:
     def _seconds(self, candidates: Candidates) -> tuple[Floats, Floats]:
         """Forward and backward, for each candidate."""
         site, rule = candidates.site, candidates.site.rule
-        if rule.view:
-            return np.zeros(candidates.count), np.zeros(candidates.count)
         moved, inputs = candidates.slice_bytes, len(rule.inputs)
         if rule.lookup:
             moved = np.vstack([np.minimum(moved[0], moved[inputs]), moved[1:]])
@@ -78,7 +76,7 @@ class Roofline:
         return seconds[0], seconds[1]
 
     def _launch_seconds(self, site: Site) -> tuple[float, float]:
-        if site.rule.view or self._is_fused(site):
+        if self._is_fused(site):
             return 0.0, 0.0
         launch = self.tuning.kernel_seconds + self.habits.routing_seconds * routes(site)
         return launch, launch * min(_operands(site), 2 if site.rule.work else 1)

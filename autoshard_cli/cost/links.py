@@ -38,7 +38,8 @@ class Price(NamedTuple):
 
     def seconds(self, kind: str, size: Floats | float, latency_share: float = 1.0) -> Floats:
         """A fused message pays its share of one latency, or of one for each bucket that it fills."""
-        fixed, filling, rate = self.table[_PATTERN[kind]].take(self.groups, 1)
+        terms = self.table[_PATTERN[kind]].take(self.groups, 1)
+        fixed, filling, rate = terms[0], terms[1], terms[2]  # unpacking an array is slower
         if latency_share < 1:
             share = np.minimum(np.maximum(size / self.bucket_bytes, latency_share), 1)
             seconds: Floats = fixed * share + filling * np.sqrt(size * share) + rate * size

@@ -30,8 +30,8 @@ class MemoryModel:
         # Backward holds the gradients of the outputs and of the inputs at once; parameters have a buffer already.
         held = [port for port, has in enumerate(site.gradients) if has and (port >= inputs or not site.weights[port])]
         return {
-            Channel.SAVED: slices[[inputs + slot for slot in site.saved_outputs]].sum(0),
-            Channel.WORKING: slices[held or slice(inputs, None)].sum(0),
+            Channel.SAVED: sum((slices[inputs + slot] for slot in site.saved_outputs), 0.0),
+            Channel.WORKING: slices.take(held or range(inputs, len(slices)), 0).sum(0),
         }
 
     def arrival(self, use: Use, source: Candidates, port: int) -> Costs:

@@ -36,8 +36,11 @@ class TimeModel:
 
     def operator(self, candidates: Candidates) -> Costs:
         site = candidates.site
-        kernels: list[Floats | float] = [*self.roofline.seconds(candidates), *self.roofline.launch_seconds(site)]
-        costs = dict(zip(COMPUTE, kernels, strict=True))
+        costs: dict[Channel, Floats | float] = {}
+        if not site.rule.view:
+            costs.update(
+                zip(COMPUTE, self.roofline.seconds(candidates) + self.roofline.launch_seconds(site), strict=True)
+            )
         if not any(forward_steps(site, family.finish) for family in candidates.families):
             return costs
 

@@ -61,6 +61,8 @@ def figures_of(values: Floats) -> Floats:
 def add_figures(figures: Mapping[int, Floats], kind: int | slice, costs: Costs) -> None:
     """Each figure has an array [kind, recipe]."""
     for channel, cost in costs.items():
+        if isinstance(cost, float) and not cost:
+            continue
         for figure in _SUMS_WITH[channel]:
             figures[figure][kind] += cost
 

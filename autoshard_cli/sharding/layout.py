@@ -1,10 +1,11 @@
 """How a tensor lies on the devices of one stage."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from math import prod
-from operator import mul
+from operator import floordiv, mod, mul
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,16 +47,16 @@ def bits(mask: int) -> list[int]:
 def common_matrix(first: Matrix, second: Matrix) -> Matrix | None:
     """The coarsest matrix that refines both, if there is one: [8, 4] and [2, 16] give [2, 4, 4]."""
     edges = sorted({1, *accumulate(first, mul), *accumulate(second, mul)})
-    if any(high % low for low, high in pairwise(edges)):
+    if any(map(mod, edges[1:], edges)):
         return None
-    return tuple(high // low for low, high in pairwise(edges))
+    return tuple(map(floordiv, edges[1:], edges))
 
 
 @lru_cache(maxsize=1 << 14)
 def parent_axes(coarse: Matrix, fine: Matrix) -> list[int]:
     """For each axis of a refinement, the coarse axis that it is part of."""
     edges = list(accumulate(coarse, mul))
-    return [next(axis for axis, edge in enumerate(edges) if edge >= top) for top in accumulate(fine, mul)]
+    return [bisect_left(edges, top) for top in accumulate(fine, mul)]
 
 
 def coarsen(matrix: Matrix, rows: Ints) -> tuple[Matrix, Ints]:

@@ -87,7 +87,7 @@ def row_bytes(rows: Ints) -> list[bytes]:
 def distinct_rows(*columns: Ints) -> tuple[Ints, Ints]:
     """Of columns of counts: the first row of each sort, and the sort of each row."""
     key, keys = np.zeros(len(columns[0]), np.int64), 1
-    for column, values in zip(columns, (np.max(columns, 1, initial=0) + 1).tolist(), strict=True):
+    for column, values in zip(columns, (np.maximum.reduce(columns, 1, initial=0) + 1).tolist(), strict=True):
         if values == 1:
             continue
         if keys * values >> 62:

@@ -140,7 +140,7 @@ def _plan_pairs(source_roles: bytes, target_roles: bytes, rows: int, all_to_all:
 @lru_cache(maxsize=1024)
 def moves_among(sources: tuple[Rows, ...], targets: tuple[Rows, ...], all_to_all: bool) -> tuple[Matrices, Moves]:
     """From each of some sets of layouts to each of others. Every move has the matrix on which it happens."""
-    if len(sources) == len(targets) == 1 and _refine_alike(sources[0], targets[0]):
+    if len(sources) == len(targets) == 1 and _refine_alike(sources[0], targets)[0]:
         matrix, moves = moves_between(sources[0], targets[0], all_to_all)
         return matrices_of(matrix), moves
     parts: list[tuple[Matrix, Phases]] = []
@@ -155,7 +155,7 @@ def moves_among(sources: tuple[Rows, ...], targets: tuple[Rows, ...], all_to_all
     ends, blocks = np.cumsum([target.length for target in targets]).tolist(), []
     is_cut = np.concatenate([((each.array() >= 0) & (np.array(each.matrix) > 1)).any(1) for each in targets])
     for source in sources:
-        alike = [_refine_alike(source, target) for target in targets]
+        alike = _refine_alike(source, targets)
         block = np.empty((source.length, len(is_cut)), np.int64)
         if not all(alike):
             block[:] = listed(*_moves_through_whole(source, all_to_all)).take(is_cut, 1)
@@ -168,11 +168,17 @@ def moves_among(sources: tuple[Rows, ...], targets: tuple[Rows, ...], all_to_all
     return Matrices(MatrixList(list(places)), of_moves), Moves(joined, np.vstack(blocks))
 
 
-def _refine_alike(source: Rows, target: Rows) -> bool:
-    """Whether one device matrix can hold both. If none can, the tensor is gathered whole and sliced again."""
-    return (
-        source.matrix == target.matrix or common_matrix(source.coarsest().matrix, target.coarsest().matrix) is not None
-    )
+def _refine_alike(source: Rows, targets: tuple[Rows, ...]) -> list[bool]:
+    """Whether one device matrix can hold it and each. If none can, the tensor is gathered whole and sliced again."""
+    if len(targets) == 1 and source.matrix == targets[0].matrix:
+        return [True]
+    own = source.coarsest().matrix
+    return [common_matrix(own, each) is not None for each in _coarsest_matrices(targets)]
+
+
+@lru_cache(maxsize=256)
+def _coarsest_matrices(sets: tuple[Rows, ...]) -> tuple[Matrix, ...]:
+    return tuple(each.coarsest().matrix for each in sets)
 
 
 def _moves_through_whole(source: Rows, all_to_all: bool) -> tuple[Matrix, Moves]:

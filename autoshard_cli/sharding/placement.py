@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from enum import IntEnum, auto
+from functools import lru_cache
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -60,6 +61,7 @@ def summed_factors(rule: Rule, output: int) -> list[int]:
     return [index for index, factor in enumerate(rule.factors) if factor.cut is Cut.SUM and index not in kept]
 
 
+@lru_cache(maxsize=4096)
 def listed_factors(rule: Rule) -> list[int]:
     """The factors that have an axis in MindSpore's device matrix, whether or not they are cut."""
     free = {index for index, factor in enumerate(rule.factors) if factor.cut is not Cut.WHOLE}

@@ -42,7 +42,7 @@ class RopeScaling(BaseModel):
         kind = {"mrope": "default", "su": "longrope"}.get(self.rope_type, self.rope_type)
         if kind == "yarn" and self.long_factor and self.short_factor:  # Phi-3's first name for it
             kind = "longrope"
-        given = self.model_dump(exclude=_READ_ELSEWHERE, exclude_none=True)
+        given = {key: value for key, value in self if key not in _READ_ELSEWHERE and value is not None}
         if kind in ("yarn", "llama3", "longrope"):
             trained = trained or self.original_max_position_embeddings or positions
             given = {"factor": positions / trained} | given | {"original_max_position_embeddings": trained}
