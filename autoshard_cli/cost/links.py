@@ -70,11 +70,16 @@ class Links:
             table[..., new] = np.array(prices).transpose(1, 2, 0)
         return Price(table, groups, self.bucket_bytes or np.inf)
 
+    def strided(self, strides: int | Ints, sizes: int | Ints, copies: int = 1) -> Price:
+        """Of groups of so many ranks, that lie so far apart."""
+        keys = np.left_shift(strides, 32) | sizes
+        distinct, which = np.unique(keys, return_inverse=True)
+        found = [self._group(axes_of((key & 0xFFFFFFFF, key >> 32), [0]), copies) for key in distinct.tolist()]
+        return Price(np.stack(found, -1), which.reshape(keys.shape), self.bucket_bytes or np.inf)
+
     def between_stages(self, stage_devices: int | Ints) -> Price:
         """Of ranks at the same place in neighbouring stages, on the slowest link between any two."""
-        counts, which = np.unique(stage_devices, return_inverse=True)
-        found = [self._group(axes_of((self.topology.devices // each, each), [0])) for each in counts.tolist()]
-        return Price(np.stack(found, -1), which.reshape(np.shape(stage_devices)), np.inf)
+        return self.strided(stage_devices, self.topology.devices // stage_devices)
 
     def _group(self, axes: tuple[Axis, ...], copies: int = 1) -> Floats:
         if (axes, copies) not in self._prices:

@@ -114,7 +114,13 @@ class TimeModel:
         copies = self.profile.top_k if routed and self.habits.dispatches_by_node else 1
         for (pattern, job), groups, buffers in zip(_PHASES, p.groups, p.buffers, strict=True):
             if groups.any():
-                price, pieces = self.links.price_on(matrices, groups, copies), matrices.sizes(buffers)
+                if routed and self.habits.packs_experts:
+                    # Tokens are gathered and summed over `etp`, and exchanged over `ep`.
+                    within = matrices.sizes(p.scatter | p.reduce | p.gather) if job == _EXCHANGES else 1
+                    price = self.links.strided(within, matrices.sizes(groups), copies)
+                else:
+                    price = self.links.price_on(matrices, groups, copies)
+                pieces = matrices.sizes(buffers)
                 own = price.table[pattern].take(price.groups, 1)
                 own[1] /= np.sqrt(pieces)
                 own[2] /= pieces
@@ -177,6 +183,12 @@ class TimeModel:
         """Of the devices that gather a parameter's shards, and of those that mirror them."""
         (matrices, gatherers, mirrors), storage = replicas.sharing, replicas.storage
         has_mirrors = not storage.zero or replicas.is_grouped
+        if replicas.stored.site.expert is not None and self.habits.packs_experts:
+            grid, shards = matrices.devices // replicas.count, replicas.shards
+            return (
+                self.links.strided(grid, shards) if storage.is_sharded else None,
+                self.links.strided(grid * shards, replicas.count // shards) if has_mirrors else None,
+            )
         return (
             self.links.price_on(matrices, gatherers) if storage.is_sharded else None,
             self.links.price_on(matrices, mirrors) if has_mirrors else None,

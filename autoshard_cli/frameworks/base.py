@@ -20,6 +20,7 @@ from autoshard_cli.plan.options import Options, Precision, Switches
 from autoshard_cli.plan.precision import precision_of
 from autoshard_cli.plan.schema import Configuration, Plan
 from autoshard_cli.sharding.fixed_order import FixedOrder
+from autoshard_cli.sharding.recipe import crosses
 from autoshard_cli.sharding.storage import Storage
 
 
@@ -206,6 +207,11 @@ class Framework:
 
     def assumptions(self, habits: Habits, configuration: Configuration) -> list[str]:
         """What its costs assume, for the plan's notes."""
+        recipe = configuration.recipe
+        if habits.packs_experts and recipe and crosses(recipe.tp, recipe.cp, recipe.ep, recipe.etp):
+            return [
+                "the step time has the experts on consecutive ranks, as they run; their listed groups are the mesh's"
+            ]
         return []
 
     def remarks(self, workload: Workload) -> list[str]:

@@ -18,6 +18,7 @@ from autoshard_cli.search.placed_recipes import placed
 from autoshard_cli.sharding.layout import Floats, Ints
 from autoshard_cli.sharding.matrices import distinct_rows, row_bytes
 from autoshard_cli.sharding.mesh import shares_out
+from autoshard_cli.sharding.recipe import crosses
 from autoshard_cli.sharding.site import Site, Stored, Use
 from autoshard_cli.sharding.storage import Storage
 
@@ -183,8 +184,7 @@ class RecipeBounds:
     def _parameters_of_experts(self, drafts: Drafts) -> Known:
         dp, tp, _, cp, ep, etp, _, _, passes, storage, shard_devices = drafts
         one = np.ones_like(dp)
-        # `tp` and `cp` matter only where they and the grid cross, so that neither lies within the other.
-        cross = np.any([(dense % grid) * (grid % dense) for dense in (tp, tp * cp) for grid in (etp, ep * etp)], 0)
+        cross = crosses(tp, cp, ep, etp)  # only then do `tp` and `cp` matter
         devices, tp, cp = dp * tp * cp, np.where(cross, tp, 1), np.where(cross, cp, 1)
         degrees = devices // (tp * cp), tp, one, cp, ep, etp, one, 0 * one
         keys = *degrees, passes, storage, shard_devices // (ep * etp)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from enum import IntEnum, auto
 from functools import cache, lru_cache
-from itertools import zip_longest
+from itertools import product, zip_longest
 from math import gcd, prod
 from typing import Literal, NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from autoshard_cli.plan.options import ContextMethod, Recipe
 from autoshard_cli.sharding.candidates import Candidates, Placements, cuttable, first_valid, on_mesh
-from autoshard_cli.sharding.layout import Ints, Matrix
+from autoshard_cli.sharding.layout import Bools, Ints, Matrix
 from autoshard_cli.sharding.matrices import Matrices, MatrixList
 from autoshard_cli.sharding.mesh import shares_out
 from autoshard_cli.sharding.placement import REPEAT
@@ -138,6 +138,15 @@ class RecipeLayouts:
         table = np.array(list(zip_longest(*choices, fillvalue=REPEAT)), np.int64).reshape(-1, len(choices))
         by_axis = table.take(self._job_of, 1).swapaxes(0, 1)
         return Candidates(site, self._passes, [first_valid(site, self._passes, self._matrices, by_axis)])
+
+
+def crosses(tp: int | Ints, cp: int | Ints, ep: int | Ints, etp: int | Ints) -> Bools:
+    """Whether some group of the experts' grid and one of `tp` or `cp` overlap, with neither inside the other.
+
+    No mesh then has both on consecutive ranks, and a `RecipeLayout` gives those to `tp` and `cp`.
+    """
+    pairs = product((tp, tp * cp), (etp, ep * etp))
+    return np.asarray(sum((dense % grid) * (grid % dense) for dense, grid in pairs)) > 0
 
 
 @lru_cache(maxsize=1 << 14)

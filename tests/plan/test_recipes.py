@@ -6,9 +6,16 @@ import pytest
 from msgspec.structs import replace
 
 from autoshard_cli import api
+from autoshard_cli.cost.channels import MOVE, PARAMETER
 from autoshard_cli.graph.model import Parameter
+from autoshard_cli.plan.options import Options, Recipe
+from autoshard_cli.planner.request import Request, workload_of
 from autoshard_cli.planner.saved import adopt
+from autoshard_cli.planner.setup import Setup
 from autoshard_cli.readers.topology_file import read_topology
+from autoshard_cli.sharding.recipe import Degrees, layout_of
+from autoshard_cli.sharding.site import Site
+from autoshard_cli.sharding.storage import Storage
 from tests.graphs import ROOT, document, load, op
 from tests.plan.test_targets import CONFIGS
 
@@ -184,3 +191,23 @@ class TestPrecision:
         for topology, precision in (("v100-sxm2", "bf16-mixed"), ("a100-sxm-80gb", "fp8-mixed")):
             with pytest.raises(api.InputError, match="has no"):
                 api.plan(graph, devices=1, topology=topology, precision=precision)
+
+
+@pytest.mark.parametrize("target", ["megatron", "torch", "torchtitan"])
+@pytest.mark.parametrize(("experts", "ep", "cp"), [(8, 8, 3), (6, 3, 4), (6, 6, 4)])
+def test_the_experts_are_costed_on_the_same_ranks_whatever_cuts_the_sequence(target, experts, ep, cp):
+    """Megatron-LM's `RankGenerator` of the experts, like the two others' sparse mesh, knows nothing of `cp`."""
+    config = CONFIGS["mixtral"] | {"num_local_experts": experts, "num_attention_heads": 12, "num_key_value_heads": 12}
+    graph = load(config | {"head_dim": 64}, batch=24, seq=4608)
+
+    def among_experts(cp):
+        options = Options(recipe=Recipe(dp=24 // cp, cp=cp, ep=ep), zero=3)
+        request = Request.of(workload_of(graph, read_topology(None, 24), options), target)
+        context, layout = Setup(request).timed, layout_of(Degrees(24 // cp, cp=cp, ep=ep, context="ring"), 12)
+        problem, variables = context.problem(layout, 24, 1, Storage(3)), context.cost_graph.variables
+        sites = [[variables[each] for each in term.scope] for term in context.cost_graph.terms]
+        is_expert = [all(site.expert is not None for site in each if isinstance(site, Site)) for each in sites]
+        return problem.values([0] * len(variables))[is_expert][:, MOVE + PARAMETER].sum(0)
+
+    assert among_experts(1).all()
+    assert among_experts(cp) == pytest.approx(among_experts(1), rel=1e-9)

@@ -53,6 +53,7 @@ class Megatron(Framework):
             super().habits(workload),
             keeps_expert_outputs=False,
             dispatches_by_node=by_node,
+            packs_experts=True,
             copies_shards=False,
             gathers_float8=True,
         )
@@ -81,9 +82,12 @@ class Megatron(Framework):
         return launch_script(_admitted(workload), Cluster.of(workload), workload.structure.batch.extent, plan)
 
     def assumptions(self, habits: Habits, configuration: Configuration) -> list[str]:
-        if not (habits.routing_imbalance and configuration.recipe and configuration.recipe.ep > 1):
-            return []
-        return ["memory has room for a router's worst microbatch (a topology file's routing_imbalance sets how much)"]
+        found = super().assumptions(habits, configuration)
+        if habits.routing_imbalance and configuration.recipe and configuration.recipe.ep > 1:
+            found.append(
+                "memory has room for a router's worst microbatch (a topology file's routing_imbalance sets how much)"
+            )
+        return found
 
     def remarks(self, workload: Workload) -> list[str]:
         return departures(_admitted(workload))

@@ -138,6 +138,7 @@ class NativeTorch(Framework):
             fused_gates=fused,
             activation_overlap=0.0,
             dispatches_by_node=False,
+            packs_experts=True,
         )
 
     def memory_model(self, workload: Workload, habits: Habits, policy: Policy) -> CostModel:

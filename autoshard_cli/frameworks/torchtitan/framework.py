@@ -66,6 +66,7 @@ class Torchtitan(Framework):
             fused_gates=bool(self.switches(workload).compile),
             activation_overlap=0.0,
             dispatches_by_node=False,
+            packs_experts=True,
             passes_context_round=False,
         )
 
