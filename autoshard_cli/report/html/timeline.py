@@ -13,13 +13,14 @@ from autoshard_cli.schedule.simulation import TimedPass, simulate
 WIDTH = 1000
 _MOST_CHUNK_PASSES = 128  # forward, on one stage: more would be under two pixels wide
 _FEWEST_SIMULATED = 16
+_THICKNESS = 0.84  # of a lane
 _AFTER_THE_PASSES = ("gradient_sync", "optimizer")
 
 
 class Stroke(Struct, frozen=True):
     classes: str
     path: str
-    width: float = 0.84  # of a lane
+    width: float = _THICKNESS
 
 
 class Strip(Struct, frozen=True):
@@ -62,7 +63,7 @@ def draw_timeline(plan: Plan) -> Timeline:
         strokes = _strokes(start + end, scale)
         for stage, seconds in enumerate(times):
             path = _line(stage, middle * scale, (middle + steady) * scale)
-            strokes.append(Stroke("steady", path, Stroke.width * sum(seconds) / slowest))
+            strokes.append(Stroke("steady", path, _THICKNESS * sum(seconds) / slowest))
         keys["steady"] = "passes too many to draw, as thick as the stage is busy"
     else:
         strokes = _strokes(passes, scale)
