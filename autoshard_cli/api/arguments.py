@@ -92,7 +92,7 @@ _FILE_FIELDS: dict[str, Any] = {
     "tokens": values.Tokens,
     "price": values.Price,
     "plan": str,
-    "set": None,  # `_set_keys`
+    "set": _set_keys,  # called only where it is needed
     "summary": bool,
     "format": Annotated[Literal["table", "json", "html", "markdown", "compact"], Word],
     "output": str,
@@ -110,7 +110,9 @@ def _for_editors(schema: dict[str, Any]) -> None:
 @lru_cache(maxsize=32)
 def options_file(only: frozenset[str] | None = None) -> type[BaseModel]:
     """Each key takes time to build, so flags are checked against `only` those that are given."""
-    kinds = {name: kind or _set_keys() for name, kind in _FILE_FIELDS.items() if only is None or name in only}
+    kinds = {
+        name: kind() if name == "set" else kind for name, kind in _FILE_FIELDS.items() if only is None or name in only
+    }
     model: type[BaseModel] = create_model(
         "OptionsFile",
         __doc__="The options of `autoshard plan`, for `--config`. Paths are relative to the file.",

@@ -13,9 +13,7 @@ class Habits(StackTuning, frozen=True):
     master_bytes: int = 4  # for each element of a narrower weight's float32 copy; 0 keeps none
     dispatch_overlap: float = 0.0  # the share of an AllToAll of routed tokens hidden behind compute
     dispatches_by_node: bool = True  # a token crosses to each node once, however many of its experts are there
-    packs_experts: bool = (
-        False  # `etp`, then `ep`, then their replicas take consecutive ranks, whatever `tp` and `cp` are
-    )
+    packs_experts: bool = False  # their groups take consecutive ranks, whatever `tp` and `cp` are
     copies_shards: bool = True  # what ZeRO 2 and 3 send is copied between a flat buffer and the tensors
     gathers_float8: bool = False  # the weights of 8-bit products are gathered in 8 bits
     fuses_elementwise: bool = True  # a chain of elementwise operators is one kernel

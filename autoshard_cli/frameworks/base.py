@@ -210,7 +210,7 @@ class Framework:
         recipe = configuration.recipe
         if habits.packs_experts and recipe and crosses(recipe.tp, recipe.cp, recipe.ep, recipe.etp):
             return [
-                "the step time has the experts on consecutive ranks, as they run; their listed groups are the mesh's"
+                f"{self.title} puts each group of experts on consecutive ranks: it is timed so, but listed otherwise"
             ]
         return []
 

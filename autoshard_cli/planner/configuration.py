@@ -17,7 +17,7 @@ from autoshard_cli.sharding.storage import Storage
 def asked_configuration(request: Request) -> Configuration:
     """What the options fix, with all else left open."""
     options, recompute = request.options, request.recompute
-    asked = {
+    asked: dict[str, object] = {
         "recipe": options.recipe,
         "zero": options.zero if isinstance(options.zero, int) else None,
         "microbatches": options.settings.grad_accumulation_step,
@@ -27,6 +27,8 @@ def asked_configuration(request: Request) -> Configuration:
         "recomputed_layers": options.settings.recompute_layers,
         "context": options.settings.context if options.recipe and options.recipe.cp > 1 else None,
     }
+    if (layers := options.settings.stage_layers) and isinstance(request.stages, int):
+        asked |= {"layers": list(layers), "interleave": asked["interleave"] or max(1, len(layers) // request.stages)}
     return request.undecided.model_copy(update={key: value for key, value in asked.items() if value is not None})
 
 

@@ -105,13 +105,13 @@ class Pipelines:
         """A framework that runs recipes ends its stages only between layers."""
         found = dict.fromkeys(filter(None, self._cuts(stages, interleave, for_recipes)))
         if stages > 1 and self.request.framework.layouts == "recipes":
-            return list(filter(self._is_run, found))
+            return list(filter(self._can_run, found))
         return list(found)
 
-    def _is_run(self, partition: Partition) -> bool:
-        """A cut that the user gives is kept, so that the framework says what is wrong with it."""
+    def _can_run(self, partition: Partition) -> bool:
+        """Not every framework runs a chunk without a layer."""
         layers = list(layers_by_chunk(self.analysis.structure, partition))
-        if 0 in layers and self.cuts_freely(partition.stages):
+        if 0 in layers:
             return self.request.admits(stages=partition.stages, interleave=partition.interleave, layers=layers)
         return bool(layers)
 
@@ -130,7 +130,7 @@ class Pipelines:
         if not request.plain and not request.options.recipe and context.operator_bytes.any():
             loads.append(context.operator_bytes)
         found = [equal, *(pipeline.balanced(self.analysis, each, stages, interleave) for each in loads)]
-        if for_recipes and stages * interleave <= self._layers:  # not every framework runs a chunk without a layer
+        if for_recipes and stages * interleave <= self._layers:  # for those that need a layer in each chunk
             for load, cut in zip(loads, found[1:], strict=True):
                 if cut and 0 in layers_by_chunk(self.analysis.structure, cut):
                     found.append(pipeline.balanced(self.analysis, load, stages, interleave, layer_in_each=True))

@@ -59,7 +59,7 @@ class RecipeSearch:
         return self._first_plan(self._queue, self._sieve, by_time, self._limit)
 
     def simplest(self, seconds: float) -> Solution | None:
-        """Of those that fit within `seconds`; then of the fewest chunks, and least memory. It follows `fastest`."""
+        """Of those that fit within `seconds`; then by chunks, memory and ZeRO level. It follows `fastest`."""
 
         def by_simplicity(task: RecipeTask, bounds: Bounds) -> tuple[Key, int] | None:
             table = self._table(task)
@@ -68,7 +68,7 @@ class RecipeSearch:
                 return None
             row = int(rows[np.lexsort((bounds.memory[rows], table.interleaves[rows], table.techniques[rows]))[0]])
             techniques = _techniques(task.recipe) + int(table.techniques[row])
-            return (techniques, int(table.interleaves[row]), float(bounds.memory[row])), row
+            return (techniques, int(table.interleaves[row]), float(bounds.memory[row]), task.recipe.storage.zero), row
 
         while self._sieve.lowest <= seconds * _ROUNDING:
             self._add(self._queue, self._sieve.advance(seconds * _ROUNDING))

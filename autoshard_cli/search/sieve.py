@@ -98,6 +98,10 @@ class Sieve:
     def lowest(self) -> float:
         return min(pool.lowest for pool in self._pools)
 
+    @property
+    def _is_empty(self) -> bool:
+        return self.lowest == np.inf
+
     def advance(self, at_least_up_to: float = 0.0) -> list[Sieved]:
         """By one step of the best drafts. Those that have then been through every step are returned.
 
@@ -110,7 +114,7 @@ class Sieve:
             return list(self._sieved(drafts.take(rows), bounds[rows])) if len(rows) else []
         step = self._steps[depth]
         drafts, parents = step.divide(drafts)
-        if self.lowest == np.inf and len(parents) <= _FEW and step is not self._steps[-1]:
+        if self._is_empty and len(parents) <= _FEW and step is not self._steps[-1]:
             self._pools[depth + 1].add(drafts, bounds[parents])
         elif len(parents):
             own = self._bound(drafts, self._known(drafts, step.decided))
@@ -182,8 +186,8 @@ class Sieve:
             ]
 
         rows = np.arange(len(drafts.pp))
-        # With others waiting, those that the framework cannot run would take their turn.
-        if not self._bounds.has_experts and self.lowest < np.inf:
+        # Asking the framework now keeps what it cannot run from going ahead of other drafts, if there are any.
+        if not self._bounds.has_experts and not self._is_empty:
             drafts, rows = _kept(drafts, rows, self._is_admitted(drafts))
         if not len(rows):
             return drafts, rows

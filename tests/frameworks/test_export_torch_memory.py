@@ -22,6 +22,7 @@ WRITTEN = {
 CASES = [
     "llama-3-8b 8 8 8192 --recipe dp=8 --zero 3 --recompute none",
     "qwen2-7b 8 8 4096",
+    "llama-3-8b 8 8 8192 --recipe dp=8 --zero 3 --recompute none --freeze *_proj --freeze embed_tokens",
     "gemma-7b 16 8 4096 --recipe dp=8,tp=2 --zero 2 --recompute none --set fused_loss=true",
     "gemma-2-2b 4 4 4096 --recipe dp=4 --zero 0 --recompute none --precision bf16-true",
     "llama-3-70b 64 16 4096 --recipe dp=2,tp=4,pp=8 --zero 1 --microbatch 1 --recompute none --interleave 1",

@@ -85,7 +85,8 @@ def test_the_bound_on_memory_is_below_the_count_of_transformers_layers_in_every_
     draw = random.Random(0)
     for seq, target in itertools.product((8, 256), ("torch", "deepspeed")):
         graph = load(config | {"max_position_embeddings": 256, "n_positions": 256}, batch=512, seq=seq)
-        options = draw.choice([{}, {"lora": 2}, {"settings": {"compile": target == "torch"}}])
+        matrices = [name for name in graph.parameters if len(graph.tensors[name].shape) > 1]
+        options = draw.choice([{}, {"lora": 2}, {"freeze": matrices}, {"settings": {"compile": target == "torch"}}])
         request = Request.of(workload_of(graph, read_topology(None, 2), Options.model_validate(options)), target)
         context = Setup(request).timed
         space = AdmittedRecipes(Recipes(request), Schedules(request, context))

@@ -84,7 +84,7 @@ def _backward(engine: Engine, activations: Activations, recomputed: range) -> It
 
 def _layer(engine: Engine, activations: Activations, kind: LayerKind, sort: LayerSort) -> _Layer:
     part, hidden = _part(kind.weights + kind.experts), activations.hidden
-    blocks = activations.layer(kind.layer, kind.is_trained, kind.adapted) if sort.has_gradient else []
+    blocks = activations.layer(kind) if sort.has_gradient else []
     saved = sum(block.saved for block in blocks)
     kept = hidden if sort.is_recomputed and sort.has_gradient else saved
     held, peaks = saved + hidden * (kept != saved), []

@@ -50,7 +50,7 @@ def layers_in(parts: Parts) -> tuple[tuple[int, bool], ...]:
     """The first layer of each one's kind, and whether a gradient reaches it."""
     has_gradient, first, found = any(weight.trained for weight in parts.embedding + parts.root), dict[int, int](), []
     for at, kind in enumerate(parts.kinds):
-        has_gradient = has_gradient or kind.is_trained or kind.adapted > 0
+        has_gradient = has_gradient or kind.is_trained or kind.trains_vectors or kind.adapted > 0
         found.append((first.setdefault(id(kind), at), has_gradient))
     return tuple(found)
 

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from autoshard_cli.frameworks.torch.units import LayerKind
 from autoshard_cli.graph.architecture import (
     Architecture,
     Attention,
     Experts,
     GatedDeltaNet,
     LatentAttention,
-    Layer,
     Mamba2,
     Mixer,
     Mlp,
@@ -83,9 +83,10 @@ class Activations(Struct, frozen=True, dict=True):
         }
         return sum(width for _, width in kinds) * self.samples * self.sequence**2
 
-    def layer(self, layer: Layer, trained: bool = True, adapted: float = 0.0) -> list[BlockBytes]:
-        """In the order of forward. A frozen product keeps no input, unless it is among the `adapted` share."""
-        inputs = 1.0 if trained else adapted
+    def layer(self, kind: LayerKind) -> list[BlockBytes]:
+        """In the order of forward. A frozen product keeps no input, unless it has an adapter."""
+        layer, trained = kind.layer, kind.trains_vectors
+        inputs = 1.0 if kind.is_trained else kind.adapted
         norm = self.norm(self.own_tokens * self.model.hidden, trained)
         dropout = [BlockBytes(self.hidden / self.width)] if layer.dropout else []
         blocks: list[BlockBytes] = []

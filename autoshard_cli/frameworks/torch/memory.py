@@ -119,7 +119,7 @@ class NativeMemory:
         return [(self._layers[sort], count) for sort, count in chunk.layers]
 
     def _layer(self, kind: LayerKind, has_gradient: bool, is_recomputed: bool) -> LayerBytes:
-        blocks = self.activations.layer(kind.layer, kind.is_trained, kind.adapted) if has_gradient else []
+        blocks = self.activations.layer(kind) if has_gradient else []
         units = unit_of(kind.weights, self.run), unit_of(kind.experts, self.run, are_experts=True)
         return LayerBytes(*units, tuple(blocks), sum(block.saved for block in blocks), is_recomputed)
 

@@ -96,12 +96,13 @@ class LeastEagerMemory(LeastMemory):
     def __init__(self, workload: Workload, habits: Habits, policy: Policy, switches: Switches) -> None:
         super().__init__(habits, policy, workload.topology.devices, keeps_logits=not switches.fused_loss)
         model = workload.graph.architecture
-        self._is_text = model is not None and model.vision is None
+        # The count of a tower is rough, and the operators of experts may repeat tokens that the runtime does not.
+        self._is_plain = model is not None and model.vision is None and not workload.structure.experts.factors
         self._widens_norms = model is not None and model.norm.kind == "rms" and not switches.compile
 
     def operator(self, candidates: Candidates) -> Costs:
         costs = super().operator(candidates)
-        if not (self._is_text and Channel.SAVED in costs and candidates.site.gradients[-1]):
+        if not (self._is_plain and Channel.SAVED in costs and candidates.site.gradients[-1]):
             return costs
         return {**costs, Channel.SAVED: costs[Channel.SAVED] + self._also_saved(candidates)}
 

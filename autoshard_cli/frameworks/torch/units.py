@@ -40,6 +40,7 @@ class LayerKind(NamedTuple):
     experts: Weights  # a unit of their own
     is_trained: bool  # its own matrices are, and not only adapters
     adapted: float  # the share of its matrices that have adapters
+    trains_vectors: bool  # a norm's gain, or a bias
 
 
 class Parts(Struct, frozen=True, eq=False):
@@ -96,7 +97,8 @@ def parts_of(graph: Graph) -> Parts:
 def _kind(layer: Layer, weights: Weights, experts: Weights) -> LayerKind:
     matrices = [weight for weight in weights + experts if len(weight.shape) > 1 and not weight.is_adapter]
     adapted = sum(weight.is_adapter for weight in weights) / 2 / max(1, len(matrices))
-    return LayerKind(layer, weights, experts, any(weight.trained for weight in matrices), adapted)
+    trains_vectors = any(weight.trained for weight in weights if len(weight.shape) == 1)
+    return LayerKind(layer, weights, experts, any(weight.trained for weight in matrices), adapted, trains_vectors)
 
 
 def unit_of(weights: Weights, run: RunSettings, are_experts: bool = False) -> Unit:
