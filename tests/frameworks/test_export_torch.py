@@ -1,6 +1,7 @@
 """Exports of operator-level layouts on 4 gloo processes, against the original models in one process."""
 
 import copy
+import dataclasses
 import json
 import re
 from math import prod
@@ -247,7 +248,7 @@ def test_a_model_or_a_batch_that_is_not_the_plans_is_refused(wide_llama):
     _, module, config = wide_llama
 
     def parallelize(**changes):
-        model = transformers.LlamaForCausalLM(replace(config, **changes))
+        model = transformers.LlamaForCausalLM(dataclasses.replace(config, **changes))
         return module.parallelize(dict(model.named_parameters(remove_duplicate=False)))
 
     with pytest.raises(ValueError, match=r"the plan lacks the model's parameters \['model.layers.2"):
