@@ -9,7 +9,7 @@ from msgspec import Struct
 from autoshard_cli.cluster.topology import Topology
 from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.kernels import Kernels
-from autoshard_cli.cost.profile import Profile, routes
+from autoshard_cli.cost.profile import Profile
 from autoshard_cli.ops.dtypes import WIDTHS, is_float
 from autoshard_cli.ops.rule import Work
 from autoshard_cli.sharding.candidates import Candidates
@@ -78,7 +78,7 @@ class Roofline:
     def _launch_seconds(self, site: Site) -> tuple[float, float]:
         if self._is_fused(site):
             return 0.0, 0.0
-        launch = self.tuning.kernel_seconds + self.habits.routing_seconds * routes(site)
+        launch = self.tuning.kernel_seconds + self.habits.routing_seconds * site.rule.routes_tokens
         return launch, launch * min(_operands(site), 2 if site.rule.work else 1)
 
     def _matmul_rate(self, site: Site) -> float:

@@ -8,7 +8,6 @@ from msgspec import Struct, field
 from autoshard_cli.graph.model import Graph
 from autoshard_cli.graph.structure import structure_of
 from autoshard_cli.ops.registry import Family
-from autoshard_cli.ops.rule import Role
 from autoshard_cli.sharding.site import Site
 
 _ELEMENTWISE = (Family.ACTIVATION, Family.ARITHMETIC, Family.DROPOUT)
@@ -36,13 +35,8 @@ def profile_of(graph: Graph, sites: Sequence[Site]) -> Profile:
     layers = structure_of(graph).layers
     inside = Counter(sites[layers[0].first : layers[-1].last + 1] if layers else ())
     flops = sum(site.rule.flops * count for site, count in inside.items() if site.rule.work and not site.mixes)
-    top_k = max((site.rule.shape(site.rule.inputs[1])[-1] for site in kernels if routes(site)), default=1)
+    top_k = max((site.rule.shape(site.rule.inputs[1])[-1] for site in kernels if site.rule.routes_tokens), default=1)
     return Profile(kernels, frozenset(elementwise - unchained), flops / (len(layers) or 1), top_k)
-
-
-def routes(site: Site) -> bool:
-    """It sends tokens to the experts, or brings them back."""
-    return site.expert is not None and site.family is Family.GATHER and bool(site.rule.with_role(Role.EXPERTS))
 
 
 def _is_elementwise(site: Site) -> bool:

@@ -1,9 +1,10 @@
-"""Plain data parallelism, against which a plan is measured."""
+"""What a plan is measured against: perfect sharing, and plain data parallelism."""
 
 from math import ceil
 
 from msgspec.structs import replace
 
+from autoshard_cli.cost.channels import Channel
 from autoshard_cli.plan.options import Recipe
 from autoshard_cli.plan.schema import Baseline
 from autoshard_cli.planner.configuration import configuration_of
@@ -17,6 +18,13 @@ from autoshard_cli.search.branch import Goal
 from autoshard_cli.search.recipes import RecipeSearch
 from autoshard_cli.search.solution import Solution
 from autoshard_cli.sharding.storage import Storage
+
+
+def perfect_sharing(setup: Setup) -> float:
+    """A bound on any plan: one device's work, shared out with no communication."""
+    ideal = setup.searched.ideal(setup.request.devices, 1)
+    seconds = ideal[:, Channel.COMPUTE_FORWARD] + ideal[:, Channel.COMPUTE_BACKWARD]
+    return float(seconds[setup.cost_graph.occurrences[0]].sum())
 
 
 def data_parallel(setup: Setup, tolerance: float) -> dict[str, Solution]:

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from autoshard_cli.cost.channels import Channel
 from autoshard_cli.errors import InputError
-from autoshard_cli.planner.baselines import data_parallel
+from autoshard_cli.planner.baselines import data_parallel, perfect_sharing
 from autoshard_cli.planner.overflow import no_plan_fits
 from autoshard_cli.planner.result import Result
 from autoshard_cli.planner.schedules import Schedules
@@ -125,13 +124,6 @@ class LayoutSearch:
         if least.outcome.memory > request.limit:
             raise no_plan_fits(request, least)
         return least
-
-
-def perfect_sharing(setup: Setup) -> float:
-    """A bound on any plan: one device's work, shared out with no communication."""
-    ideal = setup.searched.ideal(setup.request.devices, 1)
-    seconds = ideal[:, Channel.COMPUTE_FORWARD] + ideal[:, Channel.COMPUTE_BACKWARD]
-    return float(seconds[setup.cost_graph.occurrences[0]].sum())
 
 
 def _seconds(solution: Solution) -> float:

@@ -10,9 +10,8 @@ from autoshard_cli.plan.origin import graph_digest, topology_digest
 from autoshard_cli.plan.planned_graph import rewritten
 from autoshard_cli.plan.schema import Plan
 from autoshard_cli.planner.assemble import Proof, assemble
-from autoshard_cli.planner.baselines import baseline_rows
+from autoshard_cli.planner.baselines import baseline_rows, perfect_sharing
 from autoshard_cli.planner.configuration import as_run
-from autoshard_cli.planner.layout_search import perfect_sharing
 from autoshard_cli.planner.overflow import saved_plan_does_not_fit
 from autoshard_cli.planner.request import Request
 from autoshard_cli.planner.restore import restore, restored_configuration

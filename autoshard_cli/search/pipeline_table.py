@@ -2,7 +2,7 @@
 
 Each way is a row. Its time is the evaluator's, less the sums of tied gradients. Its memory is what the evaluator finds
 when a stage has run its last forward pass, less the temporaries; or, if that is more, the parameters' state and the
-largest temporary. So neither is ever above the evaluator's.
+largest temporary. So neither is above the evaluator's, or the framework's own count of memory.
 """
 
 from collections.abc import Mapping, Sequence
@@ -166,7 +166,7 @@ class PipelineTable:
         """The rows that can run so many microbatches."""
         return np.flatnonzero(self._under(passes)[0] == 0)
 
-    def in_flight(self, passes: int) -> int:
+    def filling(self, passes: int) -> int:
         """As many microbatches as fill the stages."""
         return self._partitions[0].schedule(passes).when_full().microbatches
 
@@ -230,7 +230,7 @@ class PipelineTable:
 
     def _under_schedule(self, passes: int) -> tuple[Floats, Floats]:
         interleaves = Schedule(self.stages, interleave=2, microbatches=passes).is_valid
-        return np.where(interleaves | (self.interleaves == 1), 0.0, np.inf), self._holding(self.in_flight(passes))
+        return np.where(interleaves | (self.interleaves == 1), 0.0, np.inf), self._holding(self.filling(passes))
 
     def _holding_of(self, passes: int) -> Floats:
         """How often each sort of block has its parameters, tensors and checkpoint held, and each send its buffers."""

@@ -251,9 +251,7 @@ def _weights_like(table: PipelineTable, line: Floats) -> Callable[[int], Bounds]
 
     def weights(passes: int) -> Bounds:
         rows = table.suited(passes)
-        return Bounds(
-            (passes * time.each_pass + time.once).take(rows, 0), memory(table.in_flight(passes)).take(rows, 0)
-        )
+        return Bounds((passes * time.each_pass + time.once).take(rows, 0), memory(table.filling(passes)).take(rows, 0))
 
     return cache(weights)
 

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Struct, field
 
 from autoshard_cli.cost.model import forward_bytes, forward_group
-from autoshard_cli.cost.profile import profile_of, routes
+from autoshard_cli.cost.profile import profile_of
 from autoshard_cli.graph.architecture import Attention, Experts, LatentAttention
 from autoshard_cli.graph.model import Op
 from autoshard_cli.graph.structure import structure_of
@@ -117,7 +117,7 @@ class StageWork:
         source, target = (self.layout.candidates(site, 1).placement(0).layout(site.rule, port) for site, port in ends)
         whole = use.target.port_bytes(1)[use.target_port]
         for move in steps(source, target) if source != target else ():
-            if move.axes and not routes(use.source):
+            if move.axes and not use.source.rule.routes_tokens:
                 part.collectives[Collective(move.kind, move.axes, whole / move.pieces / self._tokens)] += 1
 
     def _add_exchanges(self, part: PartWork, chosen: Candidates) -> None:
@@ -155,7 +155,7 @@ class StageWork:
             # The graph has a slot at every expert for every token. A row is a slot that is filled.
             slots = [size for dims, size in zip(site.ports, ports.values(), strict=False) if (site.expert,) in dims]
             count = prod(float(chosen.local_sizes[f, 0]) for f in (site.expert, site.batch) if f is not None)
-            moved = (sum(slots) if routes(site) else moved) / count
+            moved = (sum(slots) if site.rule.routes_tokens else moved) / count
             rows = part.experts.top_k * self.stage.attention_dp / self.stage.ep
             part.working_bytes = max(part.working_bytes, moved * rows)
         held = sum(size for name, size in ports.items() if name in model.cache.states) / self._tokens

@@ -7,7 +7,6 @@ from autoshard_cli.cost.channels import Channel, Costs
 from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.memory import MemoryModel
 from autoshard_cli.cost.model import Edge, Policy, Replicas
-from autoshard_cli.cost.profile import routes
 from autoshard_cli.ops.dtypes import WIDTHS
 from autoshard_cli.ops.registry import Family
 from autoshard_cli.sharding.candidates import Candidates
@@ -42,7 +41,7 @@ class MegatronMemory(MemoryModel):
         if site.family is Family.ATTENTION and site.rule.work and not self.kernels.fused_attention:
             scores = candidates.local_sizes[list(site.rule.work.factors)].prod(0) * width
             costs[Channel.WORKING] += 3 * scores  # the shares, their gradient and that of the scores
-        if routes(site):
+        if site.rule.routes_tokens:
             costs[Channel.BUFFERS] += _GROUPED_WORKSPACES / 2  # half at the dispatch, and half at the combine
         if site.expert is not None and site.rule.work:
             # A run peaks in the microbatch in which its routers favour this device the most. The load of n experts

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from math import gcd
 
+from autoshard_cli.frameworks.torch import pipelining
 from autoshard_cli.frameworks.torch.eager import is_unfused
 from autoshard_cli.frameworks.torch.units import BLOCK, cut_of
 from autoshard_cli.graph.architecture import Architecture, Attention, Experts, LatentAttention, Mlp
@@ -53,7 +54,6 @@ class Limits:
             yield "sp=0 with experts, which take each token once"
 
     def of_schedule(self, configuration: Configuration) -> Iterator[str]:
-        stages = configuration.stages
         if configuration.recompute == "selective":
             yield "selective recomputation: it recomputes whole layers"
         if not self.is_quantisable:
@@ -62,18 +62,13 @@ class Limits:
             yield "context=ring: it moves onto the heads"
         if self.unusual and configuration.switches.fused_loss:
             yield f"a fused loss {self.unusual}"
-        if stages == 1:
+        if configuration.stages == 1:
             return
         if self.unusual:
             yield f"a pipeline {self.unusual}"
         if self.balances_load:
             yield "a pipeline with output_router_logits, whose loss needs every layer's router"
-        if (configuration.layers or configuration.microbatch) and not configuration.has_whole_layers:
-            yield "a stage that is not one or more whole layers"
-        if configuration.microbatch is None:  # the search has not chosen yet
-            return
-        if configuration.microbatches < stages:
-            yield f"a pipeline of {stages} stages with fewer microbatches than that"
+        yield from pipelining.of_stages(configuration)
 
     def _unusual(self) -> str | None:
         """Only a plain decoder's sequence, loss and layers are cut."""

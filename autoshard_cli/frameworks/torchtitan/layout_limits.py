@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from autoshard_cli.frameworks.torch import pipelining
 from autoshard_cli.frameworks.torchtitan.model_limits import TitanModel
 from autoshard_cli.plan.options import Recipe
 from autoshard_cli.plan.schema import Configuration
@@ -57,11 +58,6 @@ def of_schedule(titan: TitanModel, configuration: Configuration) -> Iterator[str
         return
     if titan.model.tied:
         yield "a pipeline for a model whose head is its embedding"
-    if (configuration.layers or configuration.microbatch) and not configuration.has_whole_layers:
-        yield "a stage that is not one or more whole layers"
-    if configuration.microbatch is None:  # the search has not chosen yet
-        return
-    if microbatches < stages:
-        yield f"a pipeline of {stages} stages with fewer microbatches than that"
-    elif configuration.interleave > 1 and microbatches % stages:
+    yield from pipelining.of_stages(configuration)
+    if configuration.microbatch and configuration.interleave > 1 and microbatches > stages and microbatches % stages:
         yield f"interleaving with {microbatches} microbatches, which is no multiple of the {stages} stages"
