@@ -44,8 +44,8 @@ class FrameworkSearch:
         is_large = self.setup.cost_graph.tied or not self.spaces.exact
         self._tolerance = Tolerance.of_large_problem(request.devices) if is_large else Tolerance()
         self._progress = progress
-        admitted = AdmittedRecipes(self.recipes, self.schedules, must_run=self._promised)
-        self._recipe_search = cache(lambda: RecipeSearch(self.setup.searched_recipes, admitted, request.limit))
+        self._admitted = AdmittedRecipes(self.recipes, self.schedules, must_run=self._promised)
+        self._recipe_search = cache(lambda: RecipeSearch(self.setup.searched_recipes, self._admitted, request.limit))
 
     @cached_property
     def result(self) -> Result:
@@ -115,6 +115,8 @@ class FrameworkSearch:
             what = f"the model and its batch of {self.recipes.structure.batch.size}"
             cause = f"no recipe of {request.framework.title} divides {what} over {request.devices} devices"
             return InputError(cause, "Give a batch that the device count divides.")
+        if problems := self._admitted.fewest_objections():
+            return InputError.of(problems)
         return self.schedules.refusal()
 
     def _is_scheduled_by_hand(self) -> bool:

@@ -5,7 +5,7 @@ from functools import cache, lru_cache
 from math import gcd, prod
 from typing import get_args
 
-from autoshard_cli.errors import InputError
+from autoshard_cli.errors import Diagnostic, InputError
 from autoshard_cli.factoring import divisors
 from autoshard_cli.graph.structure import Structure, structure_of
 from autoshard_cli.ops.rule import Role
@@ -100,6 +100,7 @@ class AdmittedRecipes:
         """Without `must_run` the framework only lends its costs."""
         self.request = recipes.request
         self._recipes, self._schedules, self._must_run = recipes, schedules, must_run
+        self._refused: list[Configuration] = []
         self.table = cache(self._table)
         self.admits = cache(self._admits)
         self.replicas = cache(self._suited_replicas)
@@ -131,7 +132,19 @@ class AdmittedRecipes:
         return divisors(self.request.devices // stages)[-2:0:-1]
 
     def admits_plan(self, setting: Setting) -> bool:
-        return not self._must_run or self.request.framework.admits(self.request.workload, self._configured(setting))
+        return not self._must_run or self._is_run(self._configured(setting))
+
+    def fewest_objections(self) -> list[Diagnostic]:
+        """To what came nearest to running: a whole plan if any was turned down, or else a recipe."""
+        framework, workload = self.request.framework, self.request.workload
+        nearest = [each for each in self._refused if each.microbatch] or self._refused
+        return min((list(framework.objections(workload, each)) for each in nearest), key=len, default=[])
+
+    def _is_run(self, configuration: Configuration) -> bool:
+        is_run = self.request.framework.admits(self.request.workload, configuration)
+        if not is_run:
+            self._refused.append(configuration)
+        return is_run
 
     def _stage_counts(self) -> Sequence[int]:
         return self._schedules.stage_counts
@@ -172,7 +185,8 @@ class AdmittedRecipes:
         zero = None if storage is None else self._zero(storage)
         chosen = {"recipe": recipe, "context": degrees.context, "stages": degrees.pp, "zero": zero}
         # Two microbatches stand for several. A pipeline may need more, so it is asked about its real number later.
-        return self.request.admits(**chosen, microbatches=2 if accumulates and degrees.pp == 1 else 1)
+        microbatches = 2 if accumulates and degrees.pp == 1 else 1
+        return self._is_run(self.request.undecided.model_copy(update=chosen | {"microbatches": microbatches}))
 
     def stage_memory(self, setting: Setting) -> Iterable[dict[str, int]] | None:
         framework = self.request.framework

@@ -161,3 +161,20 @@ def test_a_framework_without_a_plan_points_to_the_command_that_names_its_least_m
     assert in_torch.value.least > unbound.value.least
     rows = {row.target: row.reason for row in api.plan(graph, devices=2, memory=unbound.value.least).alternatives}
     assert rows["torch"] == "no plan fits; --target torch says what it needs"
+
+
+@pytest.mark.parametrize("target", ["torch", "torchtitan"])
+@pytest.mark.parametrize("stages", [{"pipeline": 4}, {"recipe": "pp=4"}])
+@pytest.mark.parametrize("passes", [{"microbatch": 4}, {"settings": {"grad_accumulation_step": 2}}])
+def test_a_schedule_that_divides_the_batch_is_refused_for_the_frameworks_reason(target, stages, passes):
+    graph = load(CONFIGS["llama"], batch=8)
+    assert api.plan(graph, devices=4, target="megatron", **stages, **passes).configuration.microbatches == 2
+    with pytest.raises(api.InputError, match="4 stages with fewer microbatches"):
+        api.plan(graph, devices=4, target=target, **stages, **passes)
+
+
+def test_a_microbatch_that_leaves_only_refused_recipes_names_their_fault():
+    graph, options = load(CONFIGS["llama"], batch=8), {"devices": 4, "pipeline": 1, "microbatch": 8}
+    assert api.plan(graph, target="any", **options).configuration.microbatches == 1
+    with pytest.raises(api.InputError, match="does not divide the 2 key-value heads"):
+        api.plan(graph, target="torch", **options)

@@ -11,7 +11,6 @@ from autoshard_cli.cost.model import CostModel, Policy
 from autoshard_cli.errors import Diagnostic
 from autoshard_cli.frameworks import features
 from autoshard_cli.frameworks.base import Framework, Workload
-from autoshard_cli.frameworks.torch import pipelining
 from autoshard_cli.frameworks.torch.equal_rows import EqualRows
 from autoshard_cli.frameworks.torch.limits import limits_of
 from autoshard_cli.frameworks.torch.memory import NativeMemory, optimizer_of
@@ -116,10 +115,6 @@ class NativeTorch(Framework):
             )
         if not workload.training and (configuration.stages > 1 or (recipe and recipe.cp > 1)):
             yield self.cannot("pp or cp for inference")
-        if recipe and configuration.microbatch is None and isinstance(microbatch := workload.options.microbatch, int):
-            # The options fix this, and no search is needed to learn that it cannot be run.
-            passes = workload.structure.batch.size // (recipe.dp * microbatch)
-            yield from map(self.cannot, pipelining.of_microbatches(recipe.pp, passes))
         limits = limits_of(graph)
         if limits.quantised_columns and workload.training and not workload.options.lora:
             yield self.cannot("quantised weights without adapters, since it could not save the model", "Give --lora.")

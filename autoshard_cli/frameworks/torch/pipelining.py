@@ -9,10 +9,5 @@ def of_stages(configuration: Configuration) -> Iterator[str]:
     """Until the search has chosen the microbatch, only what the options fix is judged."""
     if (configuration.layers or configuration.microbatch) and not configuration.has_whole_layers:
         yield "a stage that is not one or more whole layers"
-    if configuration.microbatch is not None:
-        yield from of_microbatches(configuration.stages, configuration.microbatches)
-
-
-def of_microbatches(stages: int, microbatches: int) -> Iterator[str]:
-    if 0 < microbatches < stages:
-        yield f"a pipeline of {stages} stages with fewer microbatches than that"
+    if configuration.microbatch and configuration.microbatches < configuration.stages:
+        yield f"a pipeline of {configuration.stages} stages with fewer microbatches than that"
