@@ -78,3 +78,8 @@ def test_pytorch_takes_zero_3_only_for_rows_that_divide():
     assert all(
         each.zero < 3 or each.slice[0] * prod(each.shape) // prod(each.slice) % 6 == 0 for each in plan.parameters
     )
+
+
+def test_a_search_that_is_near_its_end_is_not_stopped_short():
+    graph = api.load(ROOT / "tests/data/configs/qwen3-235b.json", dims={"batch": 11520})
+    assert api.plan(graph, devices=2880, target="any").cost.gap <= 0.005
