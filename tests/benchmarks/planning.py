@@ -19,6 +19,7 @@ import yaml
 from tests.graphs import CONFIGS, LLAMA, ROOT, mlp
 
 PEERS, MODELS = ROOT / "tests/data/peer-graphs", ROOT / "tests/data/models"
+RUN_MODELS = ROOT / "tests/data/runs/models"
 IMPORTS = [sys.executable, "-c", "import typer, pydantic, yaml, numpy, rich"]
 AUTOSHARD = [Path(sys.executable).with_name("autoshard"), "plan"]
 MLP = ROOT / "samples/mlp.yaml"
@@ -44,7 +45,8 @@ CASES = [
     Case("Llama-3.1-405B, 16,384", *LLAMA_405B, 6),
     Case("Llama-3.1-405B, 16,384, any", LLAMA_405B[0], f"{LLAMA_405B[1]} --target any", 10),
     Case("Qwen3-235B, 768", CONFIGS / "qwen3-235b.json", "--devices 768", 10),
-    Case("DeepSeek-V3, 2,048", ROOT / "tests/data/runs/models/deepseek-v3.json", "--devices 2048", 15),
+    Case("DeepSeek-V3, 2,048", RUN_MODELS / "deepseek-v3.json", "--devices 2048", 15),
+    Case("gpt-oss-120b, 1,024", RUN_MODELS / "gpt-oss-120b.json", "--devices 1024", 15),
     Case("T5 under a tight limit, 8", MODELS / "t5_base_2l.pt2", "--devices 8 --memory 153791078", 25, gap=0.1),
     Case("256 experts under a tight limit, 1,920", EXPERTS_256, TIGHT_EXPERTS, 25),
     Case("256 experts under a tight limit, any", EXPERTS_256, f"{TIGHT_EXPERTS} --target any", 25, gap=0.1),

@@ -38,6 +38,14 @@ class BlockBytes(NamedTuple):
     is_experts: bool = False
 
 
+class ScanElements(NamedTuple):
+    """For one token."""
+
+    inner: int  # of the result
+    wide: float  # kept in float32
+    narrow: int  # kept in the values' type
+
+
 class Activations(Struct, frozen=True, dict=True):
     model: Architecture
     samples: int
@@ -75,10 +83,9 @@ class Activations(Struct, frozen=True, dict=True):
 
     @cached_property
     def _masks(self) -> float:
-        mixers = {id(layer.mixer): layer.mixer for layer in self.model.layers}.values()  # they are slow to hash
         kinds = {
             (_reach(mixer), self.width if is_unfused(self.model, mixer) else 1)
-            for mixer in mixers
+            for mixer in distinct_mixers(self.model)
             if isinstance(mixer, Attention | LatentAttention) and self._is_masked(mixer)
         }
         return sum(width for _, width in kinds) * self.samples * self.sequence**2
@@ -193,23 +200,13 @@ class Activations(Struct, frozen=True, dict=True):
 
     def _scores(self, mixer: Attention | LatentAttention) -> BlockBytes:
         square, heads = self.samples * self.sequence**2, mixer.heads / (self.tp * self.cp)
-        if isinstance(mixer, Attention) and mixer.sinks:
-            return BlockBytes(square * heads * self.width, 2 * square * heads * self.width)
         if is_unfused(self.model, mixer):
-            # The capped scores, the softmax in float32, and that again in the values' type.
-            return BlockBytes(square * heads * (2 * self.width + _FLOAT), square * heads * (2 * _FLOAT - self.width))
+            each = score_bytes(mixer, self.width)
+            return BlockBytes(square * heads * each.saved, square * heads * each.working)
         return BlockBytes(square * self.width * self._is_masked(mixer) + self.samples * self.sequence * heads * _FLOAT)
 
     def _scan(self, mixer: GatedDeltaNet | Mamba2) -> BlockBytes:
-        """transformers' own chunked code, in float32. The optional fused kernels keep less."""
-        if isinstance(mixer, GatedDeltaNet):
-            inner = mixer.value_heads * mixer.value_dim
-            wide = inner * (16 + 2 * mixer.key_dim / _DELTA_CHUNK) + 5 * mixer.value_heads * _DELTA_CHUNK
-            narrow = 5 * inner + 4 * mixer.key_heads * mixer.key_dim
-        else:
-            inner = mixer.heads * mixer.head_dim
-            wide = 11 * inner + 4 * mixer.heads * (mixer.chunk + mixer.state_dim)
-            narrow = 4 * inner + 4 * mixer.groups * mixer.state_dim
+        inner, wide, narrow = scan_elements(mixer)
         return BlockBytes(self.tokens * (wide * _FLOAT + narrow * self.width), 4 * self.tokens * inner * _FLOAT)
 
     def _inner_copies(self, mlp: Mlp, inputs: float) -> float:
@@ -248,8 +245,32 @@ class Activations(Struct, frozen=True, dict=True):
         return blocks
 
 
+def distinct_mixers(model: Architecture) -> set[Mixer]:
+    by_identity = {id(layer.mixer): layer.mixer for layer in model.layers}  # they are slow to hash
+    return {mixer for mixer in by_identity.values() if mixer is not None}
+
+
+def scan_elements(mixer: GatedDeltaNet | Mamba2) -> ScanElements:
+    """In transformers' own chunked code. The optional fused kernels keep less."""
+    if isinstance(mixer, GatedDeltaNet):
+        inner = mixer.value_heads * mixer.value_dim
+        wide = inner * (16 + 2 * mixer.key_dim / _DELTA_CHUNK) + 5 * mixer.value_heads * _DELTA_CHUNK
+        return ScanElements(inner, wide, 5 * inner + 4 * mixer.key_heads * mixer.key_dim)
+    inner = mixer.heads * mixer.head_dim
+    wide = 11 * inner + 4 * mixer.heads * (mixer.chunk + mixer.state_dim)
+    return ScanElements(inner, wide, 4 * inner + 4 * mixer.groups * mixer.state_dim)
+
+
 def _reach(mixer: Attention | LatentAttention) -> int | None:
     return (mixer.window or mixer.chunk) if isinstance(mixer, Attention) else None
+
+
+def score_bytes(mixer: Mixer, width: int) -> BlockBytes:
+    """For each score of an attention that is unfused."""
+    if isinstance(mixer, Attention) and mixer.sinks:
+        return BlockBytes(width, 2 * width)
+    # The capped scores, the softmax in float32, and that again in the values' type.
+    return BlockBytes(2 * width + _FLOAT, 2 * _FLOAT - width)
 
 
 def is_unfused(model: Architecture, mixer: Mixer | None) -> bool:

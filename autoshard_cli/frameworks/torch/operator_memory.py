@@ -8,7 +8,8 @@ from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.memory import MemoryModel
 from autoshard_cli.cost.model import Edge, Policy, Replicas
 from autoshard_cli.frameworks.base import Workload
-from autoshard_cli.frameworks.torch.eager import MASKED_TOKENS
+from autoshard_cli.frameworks.torch.eager import MASKED_TOKENS, distinct_mixers, is_unfused, scan_elements, score_bytes
+from autoshard_cli.graph.architecture import Architecture, Attention, GatedDeltaNet, Mamba2
 from autoshard_cli.ops.dtypes import WIDTHS
 from autoshard_cli.ops.registry import Family
 from autoshard_cli.plan.options import Switches
@@ -91,28 +92,39 @@ class LeastMemory(MemoryModel):
 
 
 class LeastEagerMemory(LeastMemory):
-    """With the largest of what transformers' own layers keep besides: masks, and the norms' float32 inputs."""
+    """With the largest of what transformers' own layers keep besides: masks, scores, and float32 copies."""
 
     def __init__(self, workload: Workload, habits: Habits, policy: Policy, switches: Switches) -> None:
         super().__init__(habits, policy, workload.topology.devices, keeps_logits=not switches.fused_loss)
         model = workload.graph.architecture
-        # The count of a tower is rough, and the operators of experts may repeat tokens that the runtime does not.
-        self._is_plain = model is not None and model.vision is None and not workload.structure.experts.factors
-        self._widens_norms = model is not None and model.norm.kind == "rms" and not switches.compile
+        self._model = model if model and model.vision is None else None  # the count of a tower is rough
+        self._mixers = distinct_mixers(self._model) if self._model else set()
+        # The operators of experts may repeat tokens that the runtime does not.
+        self._is_plain = not workload.structure.experts.factors
+        self._is_compiled = switches.compile
 
     def operator(self, candidates: Candidates) -> Costs:
         costs = super().operator(candidates)
-        if not (self._is_plain and Channel.SAVED in costs and candidates.site.gradients[-1]):
+        if not (self._model and Channel.SAVED in costs and candidates.site.gradients[-1]):
             return costs
-        return {**costs, Channel.SAVED: costs[Channel.SAVED] + self._also_saved(candidates)}
+        return {**costs, Channel.SAVED: costs[Channel.SAVED] + self._also_saved(self._model, candidates)}
 
-    def _also_saved(self, candidates: Candidates) -> Floats | float:
-        site = candidates.site
+    def _also_saved(self, model: Architecture, candidates: Candidates) -> Floats | float:
+        """A site does not say which layer it is in, so it gets the least of any layer."""
+        site, work = candidates.site, candidates.site.rule.work
         width = WIDTHS[site.dtypes[0]]
-        saved: Floats | float = 0.0
-        if site.family is Family.NORM and self._widens_norms and any(site.trainable):
-            saved = candidates.slice_bytes[0] / width * WIDTHS["float32"]
-        elif site.family is Family.ATTENTION and site.batch is not None and site.sequence is not None:
-            tokens = site.rule.factors[site.sequence].size
-            saved = candidates.local_sizes[site.batch] * tokens**2 * width * (tokens <= MASKED_TOKENS)
-        return saved
+        if site.family is Family.NORM:
+            is_widened = self._is_plain and model.norm.kind == "rms" and not self._is_compiled and any(site.trainable)
+            return candidates.slice_bytes[0] / width * WIDTHS["float32"] * is_widened
+        if not (work and work.unit == "attention") or site.batch is None or site.sequence is None:
+            return 0.0
+        if site.family is not Family.ATTENTION:  # a scan
+            scans = [scan_elements(each) for each in self._mixers if isinstance(each, GatedDeltaNet | Mamba2)]
+            copies = min((each.wide / each.inner for each in scans), default=0.0)
+            return candidates.slice_bytes[-1] / width * copies * WIDTHS["float32"]
+        tokens = site.rule.factors[site.sequence].size
+        attentions = [each for each in self._mixers if isinstance(each, Attention)]
+        if attentions and all(is_unfused(model, each) for each in self._mixers):
+            of_query = min(score_bytes(each, width).saved / each.head_dim for each in attentions)
+            return candidates.slice_bytes[0] / width * tokens * of_query
+        return candidates.local_sizes[site.batch] * tokens**2 * width * (self._is_plain and tokens <= MASKED_TOKENS)
