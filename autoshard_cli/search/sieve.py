@@ -181,8 +181,7 @@ class Sieve:
             return [
                 (self._bounds.number(storage), devices)
                 for storage in self._space.storages(stages)
-                # Smaller groups never need less memory.
-                for devices in (0, *(() if self._by_memory else self._space.shard_devices(stages, storage)))
+                for devices in (0, *self._space.shard_devices(stages, storage))
             ]
 
         rows = np.arange(len(drafts.pp))

@@ -27,6 +27,12 @@ LLAMA |= {"num_key_value_heads": 2, "num_hidden_layers": 4, "vocab_size": 4096, 
 MIXTRAL = LLAMA | {"model_type": "mixtral", "num_local_experts": 4, "num_hidden_layers": 2}
 
 
+def searched(graph, devices, target, options):
+    request = Request.of(workload_of(graph, read_topology(None, devices), options), target)
+    setup = Setup(request)
+    return setup, AdmittedRecipes(Recipes(request), Schedules(request, setup.timed))
+
+
 def every_setting(space, has_experts):
     for stages, passes in space.schedules():
         table = space.table(stages)
@@ -59,10 +65,8 @@ def outcome_and_bounds(context, space, setting):
     [(LLAMA, "megatron"), (MIXTRAL, "megatron"), (LLAMA, "torch"), (MIXTRAL, "torch"), (LLAMA, "torchtitan")],
 )
 def test_the_fastest_and_the_smallest_recipe_under_any_limit(config, target):
-    request = Request.of(workload_of(load(config, batch=4), read_topology(None, 4), Options()), target)
-    setup = Setup(request)
-    context, space = setup.timed, AdmittedRecipes(Recipes(request), Schedules(request, setup.timed))
-    outcomes = []
+    setup, space = searched(load(config, batch=4), 4, target, Options())
+    context, outcomes = setup.timed, []
     for setting in filter(space.admits_plan, every_setting(space, config is MIXTRAL)):
         outcome, seconds, memory = outcome_and_bounds(context, space, setting)
         outcomes.append(outcome)
@@ -87,13 +91,32 @@ def test_the_bound_on_memory_is_below_the_count_of_transformers_layers_in_every_
         graph = load(config | {"max_position_embeddings": 256, "n_positions": 256}, batch=512, seq=seq)
         matrices = [name for name in graph.parameters if len(graph.tensors[name].shape) > 1]
         options = draw.choice([{}, {"lora": 2}, {"freeze": matrices}, {"settings": {"compile": target == "torch"}}])
-        request = Request.of(workload_of(graph, read_topology(None, 2), Options.model_validate(options)), target)
-        context = Setup(request).timed
-        space = AdmittedRecipes(Recipes(request), Schedules(request, context))
+        setup, space = searched(graph, 2, target, Options.model_validate(options))
+        context = setup.timed
         settings = list(every_setting(space, bool(context.analysis.experts.factors)))
         for setting in filter(space.admits_plan, draw.sample(settings, min(len(settings), 4))):
             outcome, _, memory = outcome_and_bounds(context, space, setting)
             assert memory <= outcome.memory * (1 + 1e-9), (target, options, setting)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "nemotron_h", "qwen3_next"])
+def test_the_bound_on_memory_has_the_unfused_scores_and_the_scans_float32_copies(family):
+    """Or else thousands of recipes that are far too large are each costed whole."""
+    config = next(each for each in TEXT_CONFIGS if each["model_type"] == family)
+    options = Options.model_validate({"pipeline": 1, "recompute": "none"})
+    setup, space = searched(load(config | {"max_position_embeddings": 256}, batch=8, seq=256), 1, "torch", options)
+    setting = next(filter(space.admits_plan, every_setting(space, has_experts=False)))
+    outcome, _, memory = outcome_and_bounds(setup.timed, space, setting)
+    assert 0.5 * outcome.memory < memory <= outcome.memory
+
+
+@pytest.mark.parametrize("devices", [6, 12])
+def test_the_smallest_recipe_may_shard_over_few_devices_since_fsdp_pads_rows(devices):
+    config = MIXTRAL | {"num_local_experts": 2, "num_hidden_layers": 1, "vocab_size": 64}
+    setup, space = searched(load(config, batch=devices, seq=8), devices, "torch", Options(pipeline=1))
+    settings = filter(space.admits_plan, every_setting(space, has_experts=True))
+    least = min(outcome_and_bounds(setup.timed, space, each)[0].memory for each in settings)
+    assert RecipeSearch(setup.timed_recipes, space, 0).smallest().outcome.memory == least
 
 
 WIDE = MIXTRAL | {"num_attention_heads": 16, "num_key_value_heads": 4, "num_hidden_layers": 1}
