@@ -113,18 +113,20 @@ class LeastEagerMemory(LeastMemory):
         """A site does not say which layer it is in, so it gets the least of any layer."""
         site, work = candidates.site, candidates.site.rule.work
         width = WIDTHS[site.dtypes[0]]
+        saved: Floats | float = 0.0
         if site.family is Family.NORM:
-            is_widened = self._is_plain and model.norm.kind == "rms" and not self._is_compiled and any(site.trainable)
-            return candidates.slice_bytes[0] / width * WIDTHS["float32"] * is_widened
-        if not (work and work.unit == "attention") or site.batch is None or site.sequence is None:
-            return 0.0
-        if site.family is not Family.ATTENTION:  # a scan
+            if self._is_plain and model.norm.kind == "rms" and not self._is_compiled and any(site.trainable):
+                saved = candidates.slice_bytes[0] / width * WIDTHS["float32"]
+        elif site.family is Family.ATTENTION and site.batch is not None and site.sequence is not None:
+            tokens = site.rule.factors[site.sequence].size
+            if all(is_unfused(model, each) for each in self._mixers):
+                attentions = (each for each in self._mixers if isinstance(each, Attention))
+                of_query = min(score_bytes(each, width).saved / each.head_dim for each in attentions)
+                saved = candidates.slice_bytes[0] / width * tokens * of_query
+            elif self._is_plain and tokens <= MASKED_TOKENS:
+                saved = candidates.local_sizes[site.batch] * tokens**2 * width
+        elif work and work.unit == "attention":  # a scan
             scans = [scan_elements(each) for each in self._mixers if isinstance(each, GatedDeltaNet | Mamba2)]
             copies = min((each.wide / each.inner for each in scans), default=0.0)
-            return candidates.slice_bytes[-1] / width * copies * WIDTHS["float32"]
-        tokens = site.rule.factors[site.sequence].size
-        attentions = [each for each in self._mixers if isinstance(each, Attention)]
-        if attentions and all(is_unfused(model, each) for each in self._mixers):
-            of_query = min(score_bytes(each, width).saved / each.head_dim for each in attentions)
-            return candidates.slice_bytes[0] / width * tokens * of_query
-        return candidates.local_sizes[site.batch] * tokens**2 * width * (self._is_plain and tokens <= MASKED_TOKENS)
+            saved = candidates.slice_bytes[-1] / width * copies * WIDTHS["float32"]
+        return saved
