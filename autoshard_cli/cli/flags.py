@@ -97,6 +97,9 @@ def with_planning(command: Command) -> Command:
 
     @wraps(command)
     def run(**values: Any) -> None:
+        # Under our chain of imports, numpy's typing loops lie where CPython maps and frees a stack block for each call.
+        import numpy  # noqa: F401
+
         command(Planning(**{name: values.pop(name) for name in Planning._fields}), **values)
 
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

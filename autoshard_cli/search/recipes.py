@@ -47,7 +47,7 @@ class RecipeSearch:
         self._sieve = Sieve(bounds, space, limit * _ROUNDING, by_memory=False)
         self._is_too_large = cache(self._counts_over)
         self._fits = cache(self._stays_within)
-        self._ceiling = np.inf  # the least memory of any plan so far
+        self._ceiling = np.inf  # just under the least memory of any plan so far, since many tie with it
         self._solution = lru_cache(maxsize=16)(self._solution_of)
 
     def fastest(self) -> Solution | None:
@@ -145,7 +145,7 @@ class RecipeSearch:
             seconds[self._too_large(task, series, row, limit)] = np.inf
             return [rest]
         solution = self._solution(self._setting(task, row))
-        self._ceiling = min(self._ceiling, solution.outcome.memory)
+        self._ceiling = min(self._ceiling, solution.outcome.memory / _ROUNDING)
         exact = Bounds(np.full(len(seconds), np.inf), np.full(len(seconds), solution.outcome.memory))
         exact.seconds[row] = solution.outcome.seconds
         # The other rows have the same terms, and so can now be bounded by the true figures.
