@@ -255,6 +255,10 @@ class Architecture(Struct, frozen=True, kw_only=True):
     quantization: Quantization | None = None
     names: ModuleNames = ModuleNames()
 
+    def distinct_mixers(self) -> set[Mixer]:
+        by_identity = {id(layer.mixer): layer.mixer for layer in self.layers}  # they are slow to hash
+        return {mixer for mixer in by_identity.values() if mixer is not None}
+
 
 def unusual_fields(part: Any, known: Collection[str]) -> dict[str, Any]:
     """Where a part differs from Llama's, other than in the `known` fields."""

@@ -85,7 +85,7 @@ class Activations(Struct, frozen=True, dict=True):
     def _masks(self) -> float:
         kinds = {
             (_reach(mixer), self.width if is_unfused(self.model, mixer) else 1)
-            for mixer in distinct_mixers(self.model)
+            for mixer in self.model.distinct_mixers()
             if isinstance(mixer, Attention | LatentAttention) and self._is_masked(mixer)
         }
         return sum(width for _, width in kinds) * self.samples * self.sequence**2
@@ -243,11 +243,6 @@ class Activations(Struct, frozen=True, dict=True):
             saved = shared.saved - self.hidden * (not is_own_input) + self.hidden * experts.shared_gate
             blocks.insert(0 if experts.shared_gate else 2, BlockBytes(saved, shared.working))
         return blocks
-
-
-def distinct_mixers(model: Architecture) -> set[Mixer]:
-    by_identity = {id(layer.mixer): layer.mixer for layer in model.layers}  # they are slow to hash
-    return {mixer for mixer in by_identity.values() if mixer is not None}
 
 
 def scan_elements(mixer: GatedDeltaNet | Mamba2) -> ScanElements:

@@ -27,7 +27,7 @@ class Limits:
         self.model = model = graph.architecture
         self.balances_load = bool((graph.config or {}).get("output_router_logits"))
         layers = set(model.layers) if model else set()
-        self.mixers = {layer.mixer for layer in layers if layer.mixer}
+        self.mixers = model.distinct_mixers() if model else set()
         self.experts = [layer.mlp for layer in layers if isinstance(layer.mlp, Experts)]
         self.mlps = [layer.mlp for layer in layers if isinstance(layer.mlp, Mlp)]
         self.mlps += [each.shared for each in self.experts if each.shared]

@@ -8,7 +8,7 @@ from autoshard_cli.cost.habits import Habits
 from autoshard_cli.cost.memory import MemoryModel
 from autoshard_cli.cost.model import Edge, Policy, Replicas
 from autoshard_cli.frameworks.base import Workload
-from autoshard_cli.frameworks.torch.eager import MASKED_TOKENS, distinct_mixers, is_unfused, scan_elements, score_bytes
+from autoshard_cli.frameworks.torch.eager import MASKED_TOKENS, is_unfused, scan_elements, score_bytes
 from autoshard_cli.graph.architecture import Architecture, Attention, GatedDeltaNet, Mamba2
 from autoshard_cli.ops.dtypes import WIDTHS
 from autoshard_cli.ops.registry import Family
@@ -98,7 +98,7 @@ class LeastEagerMemory(LeastMemory):
         super().__init__(habits, policy, workload.topology.devices, keeps_logits=not switches.fused_loss)
         model = workload.graph.architecture
         self._model = model if model and model.vision is None else None  # the count of a tower is rough
-        self._mixers = distinct_mixers(self._model) if self._model else set()
+        self._mixers = self._model.distinct_mixers() if self._model else set()
         # The operators of experts may repeat tokens that the runtime does not.
         self._is_plain = not workload.structure.experts.factors
         self._is_compiled = switches.compile

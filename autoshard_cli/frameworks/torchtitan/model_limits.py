@@ -101,7 +101,8 @@ def _obstacles(titan: TitanModel, graph: Graph) -> Iterator[str]:
     yield from _departures("its norm", model.norm, "epsilon")
     for layer in dict.fromkeys(model.layers):
         yield from _departures("a layer", layer)
-    if len({replace(each, window=None) if isinstance(each, Attention) else each for each in _mixers(model)}) > 1:
+    mixers = model.distinct_mixers()
+    if len({replace(each, window=None) if isinstance(each, Attention) else each for each in mixers}) > 1:
         yield "its layers have different kinds of attention"
     if titan.windowed_layers and not family.has_windows:
         yield "its attention has a window that is shorter than the sequence"
@@ -116,10 +117,6 @@ def _obstacles(titan: TitanModel, graph: Graph) -> Iterator[str]:
         yield from _of_experts(titan.experts, family)
         if (graph.config or {}).get("output_router_logits"):
             yield "output_router_logits adds a load-balancing loss, and torchtitan has none"
-
-
-def _mixers(model: Architecture) -> set[Any]:
-    return {layer.mixer for layer in model.layers}
 
 
 def _departures(subject: str, part: Any, *free: str, **fixed: Any) -> Iterator[str]:
